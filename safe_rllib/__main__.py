@@ -1,0 +1,4 @@
+from safe_rllib.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="safe-rllib")

@@ -1,0 +1,17 @@
+"""The `safe-rllib` command."""
+
+import click
+
+from safe_rllib.demo.race import race
+
+
+@click.group()
+def main() -> None:
+    """Makes Ray RLlib safe to leave running."""
+
+
+@main.command()
+@click.option("--iterations", default=24, show_default=True, type=click.IntRange(min=1))
+def demo(iterations: int) -> None:
+    """Train one faulty job on stock RLlib and under safe_config(), side by side."""
+    race(iterations)

@@ -1,0 +1,17 @@
+"""The errors that the library raises. Each holds only its message, so it survives pickling."""
+
+
+class SafeRLlibError(Exception):
+    """Base class of every error that the library raises."""
+
+
+class OptionError(SafeRLlibError, ValueError):
+    """`safe_config()` was given something that it cannot use."""
+
+
+class InstallError(SafeRLlibError):
+    """A guard cannot be put in place, so the run would be unprotected."""
+
+
+class TrainingError(SafeRLlibError):
+    """A fault in training persists, or happened under `strict=True`."""

@@ -1,0 +1,127 @@
+"""The only code that changes RLlib's functions and objects.
+
+Ray captures an actor class's methods before it unpickles the constructor's arguments, and RLlib
+binds many functions with `from x import f`. Replacing an attribute reaches neither. So `patch`
+keeps the function object and swaps its code for a trampoline into a wrapt wrapper.
+"""
+
+import contextlib
+import inspect
+import itertools
+import types
+from typing import Any, Callable, Dict, Iterator, Tuple
+
+import wrapt
+
+Args = Tuple[Any, ...]
+Kwargs = Dict[str, Any]
+Original = Callable[..., Any]
+Wrapper = Callable[[Original, Any, Args, Kwargs], Any]
+Undo = Callable[[], None]
+
+_hook_numbers = itertools.count()
+
+# A function accepts new code only with as many free variables as the old: hence the unreachable line.
+_TRAMPOLINE = """
+def enclosure({cells}):
+    def {name}{signature}:
+        return {call}
+        [{cells}]
+    return {name}
+"""
+
+
+def patch(function: types.FunctionType, wrapper: Wrapper, *, is_method: bool) -> Undo:
+    """Send every call of `function` through `wrapper`, whoever holds a reference to it.
+
+    The wrapper finds each named parameter in `kwargs`, however the caller passed it, unless the
+    function takes `*args`. Several patches on one function must be undone in reverse order.
+    """
+    code, hook = function.__code__, f"_safe_rllib_hook_{next(_hook_numbers)}"
+    original = _bare_copy(function)
+    trampoline = _trampoline(original, hook, is_method)
+    original.__defaults__, original.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+
+    function.__globals__[hook] = wrapt.FunctionWrapper(original, wrapper)
+    function.__code__ = trampoline
+    # TensorFlow's AutoGraph leaves a function with this mark alone. It would find no source.
+    vars(function)["autograph_info__"] = None
+
+    def undo() -> None:
+        function.__code__ = code
+        vars(function).pop("autograph_info__", None)
+        del function.__globals__[hook]
+
+    return undo
+
+
+def attach(owner: Any, name: str, wrapper: Wrapper) -> Undo:
+    """Send calls of one object's method through `wrapper`, whichever class defines the method."""
+    attributes = vars(owner)
+    shadowed = attributes.get(name)
+    attributes[name] = wrapt.FunctionWrapper(getattr(owner, name), wrapper)
+
+    def undo() -> None:
+        if shadowed is None:
+            del attributes[name]
+        else:
+            attributes[name] = shadowed
+
+    return undo
+
+
+@contextlib.contextmanager
+def intercept(owner: Any, name: str, wrapper: Wrapper) -> Iterator[None]:
+    """`attach` for the length of a `with` block."""
+    undo = attach(owner, name, wrapper)
+    try:
+        yield
+    finally:
+        undo()
+
+
+class View:
+    """Stands in for `target` in one call, with some attributes replaced. Other threads see no change."""
+
+    def __init__(self, target: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _viewed=target)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._viewed, name)
+
+
+def first_argument(args: Args, kwargs: Kwargs) -> Any:
+    """The first argument of a call, for methods whose parameter names vary."""
+    return args[0] if args else next(iter(kwargs.values()))
+
+
+def _bare_copy(function: types.FunctionType) -> types.FunctionType:
+    """The same code, without the defaults, annotations and `__signature__` that hide its parameters."""
+    return types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+
+
+def _trampoline(function: types.FunctionType, hook: str, is_method: bool) -> types.CodeType:
+    """Code with the parameters and free variables of `function`, which hands the call to `hook`."""
+    signature = inspect.signature(function)
+    parameters = list(signature.parameters.values())
+    if is_method:
+        instance = parameters.pop(0).name
+        hook = f"{hook}.__get__({instance}, {instance}.__class__)"
+
+    by_position = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
+    arguments = [
+        f"{p.name}={p.name}"
+        if p.kind is p.KEYWORD_ONLY or (p.kind is p.POSITIONAL_OR_KEYWORD and not by_position)
+        else str(p)
+        for p in parameters
+    ]
+    source = _TRAMPOLINE.format(
+        cells=", ".join(function.__code__.co_freevars),
+        name=function.__name__,
+        signature=signature,
+        call=f"{hook}({', '.join(arguments)})",
+    )
+    namespace: Dict[str, Any] = {}
+    exec(compile(source, "<safe_rllib>", "exec"), namespace)
+    trampoline: types.FunctionType = namespace["enclosure"](*function.__code__.co_freevars)
+    return trampoline.__code__

@@ -1,0 +1,113 @@
+"""Which Ray is installed, and where each release keeps an algorithm's parts."""
+
+import functools
+from typing import Any, Dict, List, Tuple
+
+from safe_rllib.core.patcher import View
+
+Release = Tuple[int, int]
+
+OLDEST: Release = (2, 0)
+NEWEST_TESTED: Release = (2, 61)
+
+# Names and look-ups, each by the first release that has it.
+_WORKER_GROUPS = {
+    (2, 0): ("workers", "evaluation_workers"),
+    (2, 34): ("env_runner_group", "eval_env_runner_group"),
+}
+_LOCAL_WORKER = {(2, 0): "_local_worker", (2, 34): "_local_env_runner"}
+_REMOTE_WORKERS = {
+    (2, 0): lambda group: group._remote_workers,
+    (2, 2): lambda group: group._WorkerSet__worker_manager.actors().values(),
+    (2, 21): lambda group: group._worker_manager.actors().values(),
+}
+_PARAMETER_REFS = {(2, 4): "_optim_to_param", (2, 5): "_optimizer_parameters"}
+_MODULE_POSTPROCESSING = {(2, 4): (), (2, 6): ("postprocess_gradients_for_module",)}
+_MODULE_OPTIMIZERS = {
+    (2, 4): lambda learner: {
+        module_id: [optimizer] for module_id, optimizer in zip(learner.module.keys(), learner._optim_to_param)
+    },
+    (2, 5): lambda learner: {
+        module_id: [learner._named_optimizers[name] for name in names]
+        for module_id, names in learner._module_optimizers.items()
+    },
+}
+
+
+@functools.lru_cache(maxsize=None)
+def installed() -> Release:
+    import ray
+
+    major, minor = ray.__version__.split(".")[:2]
+    return int(major), int(minor)
+
+
+def spell(release: Release) -> str:
+    return "{}.{}".format(*release)
+
+
+def _current(by_release: Dict[Release, Any]) -> Any:
+    return by_release[_latest(tuple(by_release))]
+
+
+@functools.lru_cache(maxsize=None)
+def _latest(releases: Tuple[Release, ...]) -> Release:
+    return max(release for release in releases if release <= installed())
+
+
+def _worker_groups(algorithm: Any) -> List[Any]:
+    """The sampling and evaluation groups. Some algorithms have none, and ES has a plain list."""
+    groups = (vars(algorithm).get(name) for name in _current(_WORKER_GROUPS))
+    return [group for group in groups if _current(_LOCAL_WORKER) in getattr(group, "__dict__", ())]
+
+
+def local_workers(algorithm: Any) -> List[Any]:
+    workers = (getattr(group, _current(_LOCAL_WORKER)) for group in _worker_groups(algorithm))
+    return [worker for worker in workers if worker is not None]
+
+
+def remote_workers(algorithm: Any) -> List[Any]:
+    return [actor for group in _worker_groups(algorithm) for actor in _current(_REMOTE_WORKERS)(group)]
+
+
+def local_learners(algorithm: Any) -> List[Any]:
+    learner = getattr(vars(algorithm).get("learner_group"), "_learner", None)
+    return [] if learner is None else [learner]
+
+
+def remote_learners(algorithm: Any) -> List[Any]:
+    """The actors that update weights, in the order of their ranks. In DDPPO those are the workers."""
+    if "keep_local_weights_in_sync" in algorithm.config:
+        return list(_current(_REMOTE_WORKERS)(_worker_groups(algorithm)[0]))
+    return list(getattr(vars(algorithm).get("learner_group"), "_workers", None) or ())
+
+
+def loaded_policies(worker: Any) -> Dict[str, Any]:
+    """A worker's policies by id, without loading those that it has stashed away."""
+    policy_map = vars(worker).get("policy_map")
+    return {} if policy_map is None else dict(policy_map.cache)
+
+
+def module_optimizers(learner: Any) -> Dict[str, List[Any]]:
+    return dict(_current(_MODULE_OPTIMIZERS)(learner))
+
+
+def module_parameters(learner: Any) -> Dict[str, List[Any]]:
+    """For each module, the keys that its optimizers' parameters have in the Learner's gradient dicts."""
+    refs = getattr(learner, _current(_PARAMETER_REFS))
+    return {
+        module_id: [ref for optimizer in optimizers for ref in refs[optimizer]]
+        for module_id, optimizers in module_optimizers(learner).items()
+    }
+
+
+def module_postprocessing(learner: Any) -> Dict[str, Any]:
+    """The Learner's methods, by name, that post-process the gradients of one module."""
+    return {name: getattr(learner, name) for name in _current(_MODULE_POSTPROCESSING)}
+
+
+def with_optimizers(learner: Any, optimizers: List[Any]) -> View:
+    """A stand-in for the Learner that has only these optimizers."""
+    name = _current(_PARAMETER_REFS)
+    refs = getattr(learner, name)
+    return View(learner, **{name: {optimizer: refs[optimizer] for optimizer in optimizers}})

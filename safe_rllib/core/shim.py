@@ -1,0 +1,53 @@
+"""The record that declares a shim."""
+
+import importlib
+import inspect
+import types
+from typing import NamedTuple, Optional, Tuple
+
+from safe_rllib.core import releases
+from safe_rllib.core.patcher import Wrapper
+from safe_rllib.core.releases import Release
+
+
+class Target(NamedTuple):
+    """One function to wrap, and the Ray releases that have it."""
+
+    path: str  # "module:function" or "module:Class.method"
+    wrapper: Wrapper
+    parameters: Tuple[str, ...] = ()  # Those that the wrapper relies on.
+    since: Release = releases.OLDEST
+    before: Optional[Release] = None
+    needs: Optional[str] = None  # "torch" or "tensorflow"
+
+    def is_in(self, release: Release) -> bool:
+        return self.since <= release and (self.before is None or release < self.before)
+
+    @property
+    def is_method(self) -> bool:
+        return "." in self.path.partition(":")[2]
+
+    def find(self) -> types.FunctionType:
+        """Import the function. Raises `LookupError` if it is not there as the wrapper expects it."""
+        module, _, names = self.path.partition(":")
+        try:
+            found = importlib.import_module(module)
+            for name in names.split("."):
+                found = vars(found)[name]
+        except (ImportError, KeyError) as error:
+            raise LookupError(f"{self.path} was not found ({error!r})") from error
+        if not isinstance(found, types.FunctionType):
+            found = inspect.unwrap(found)  # Another library's proxy, which keeps calling the function.
+        if not isinstance(found, types.FunctionType):
+            raise LookupError(f"{self.path} is not a function")
+        missing = set(self.parameters) - set(inspect.signature(found).parameters)
+        if missing:
+            raise LookupError(f"{self.path} has no parameter {', '.join(sorted(missing))}")
+        return found
+
+
+class Shim(NamedTuple):
+    name: str
+    summary: str
+    targets: Tuple[Target, ...]
+    required: bool = False  # The other shims depend on it, so it cannot be disabled.

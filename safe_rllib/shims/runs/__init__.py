@@ -1,0 +1,1 @@
+"""Shims that bring the guards to every process of a run, and their findings back."""

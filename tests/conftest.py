@@ -1,0 +1,83 @@
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--framework",
+        default="torch",
+        choices=["torch", "tf", "tf2"],
+        help="TensorFlow's graph and eager modes cannot share a process, so each needs a run of its own.",
+    )
+
+
+def pytest_configure(config):
+    """Set what `lab` and every Ray process must find in the environment."""
+    framework = config.getoption("--framework")
+    search_path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ.update(
+        LAB_FRAMEWORK=framework,
+        PYTHONPATH=os.pathsep.join(search_path),
+        OMP_NUM_THREADS="1",
+        TF_CPP_MIN_LOG_LEVEL="3",
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_agent_register_timeout_ms="180000",
+    )
+    if framework == "torch":
+        os.environ["RLLIB_TEST_NO_TF_IMPORT"] = "1"
+    home = tempfile.TemporaryDirectory()  # RLlib writes its results and Ray its token there.
+    config.add_cleanup(home.cleanup)
+    os.environ["HOME"] = home.name
+
+
+def pytest_collection_modifyitems(config, items):
+    """A TensorFlow run leaves out what does not depend on the framework."""
+    if config.getoption("--framework") != "torch":
+        items[:] = [item for item in items if not item.get_closest_marker("torch_only")]
+
+
+@pytest.fixture(scope="session")
+def local_ray():
+    import ray
+
+    ray.init(address="local", num_cpus=8, include_dashboard=False, log_to_driver=False, object_store_memory=2**28)
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def stock_rllib():
+    """Every test starts on stock RLlib."""
+    import safe_rllib
+
+    yield
+    safe_rllib.uninstall()
+
+
+@pytest.fixture
+def build(local_ray):
+    """Builds algorithms, and stops them after the test."""
+    built = []
+
+    def build(config, algorithm_class=None):
+        built.append((algorithm_class or config.algo_class)(config))
+        return built[-1]
+
+    yield build
+    for algorithm in built:
+        algorithm.stop()
+
+
+@pytest.fixture
+def warnings(caplog):
+    """A function that returns what the library has logged."""
+    caplog.set_level(logging.WARNING, logger="safe_rllib")
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "safe_rllib"]

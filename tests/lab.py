@@ -1,0 +1,209 @@
+"""Small configs for every release and framework, ways to spoil a run, and probes into an algorithm."""
+
+import math
+import os
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import tree
+from ray.rllib.algorithms.registry import ALGORITHMS
+from ray.rllib.env.multi_agent_env import make_multi_agent
+from ray.rllib.policy.policy import PolicySpec
+from ray.rllib.utils.framework import try_import_tf
+
+from safe_rllib.core import releases
+from safe_rllib.demo import toy
+from safe_rllib.demo.toy import RAY, Chase, gym
+
+FRAMEWORK = os.environ["LAB_FRAMEWORK"]
+TORCH = FRAMEWORK == "torch"
+if FRAMEWORK == "tf2":
+    try_import_tf()[0].enable_eager_execution()
+
+HAS_LEARNERS = RAY >= (2, 4) and (TORCH or (FRAMEWORK == "tf2" and RAY < (2, 38)))
+STACKS = ["old", "new"] if HAS_LEARNERS else ["old"]
+if FRAMEWORK == "tf2":
+    STACKS += [f"{stack}-traced" for stack in STACKS]
+NEW_STACKS = [stack for stack in STACKS if "new" in stack]
+
+each_stack = pytest.mark.parametrize("stack", STACKS)
+
+
+def since(*release):
+    return pytest.mark.skipif(RAY < release, reason=f"needs Ray {releases.spell(release)}")
+
+
+class DiscreteChase(Chase):
+    def __init__(self, env_config=None):
+        super().__init__(env_config)
+        self.action_space = gym.spaces.Discrete(2)
+
+    def step(self, action):
+        return super().step(action - 0.5)
+
+
+class TwoChasers(make_multi_agent(Chase)):
+    """Agents 0 and 1. The fault strikes agent 1 only."""
+
+    def __init__(self, env_config):
+        super().__init__({"num_agents": 2})
+        (self.envs if RAY >= (2, 4) else self.agents)[1].env_config = env_config
+
+
+class BadRewards:
+    """An env fault that a test switches on and off. It reaches only envs in the test's own process."""
+
+    def __init__(self, on=False, reward=math.nan, every=50):
+        self.on, self.reward, self.every = on, reward, every
+
+    def __call__(self, env, observation, reward):
+        return observation, self.reward if self.on and env.total_steps % self.every == 5 % self.every else reward
+
+    def __deepcopy__(self, memo):
+        return self
+
+
+_SETTINGS = {
+    "PPO": {"minibatch": 50, "epochs": 2},
+    "APPO": {"rollout_fragment_length": 50, "use_kl_loss": True, "epochs": 1},
+    "IMPALA": {"rollout_fragment_length": 50},
+    "DQN": {"env": DiscreteChase, "hiddens": [8], "target_network_update_freq": 20},
+    "SAC": {},
+}
+
+
+def config(name="PPO", stack="old", fault=None, model=None, **settings):
+    """A config whose iteration takes about 100 env steps and a few updates."""
+    new = "new" in stack
+    result = algorithm_class(name).get_default_config() if RAY >= (2, 2) else _default_config_object(name)
+    result.framework(FRAMEWORK, eager_tracing="traced" in stack)
+    common = {
+        "env": Chase,
+        "env_config": {} if fault is None else {"fault": fault},
+        "workers": 0,
+        "worker_cpus": 0,
+        "num_gpus": 0,
+        "seed": 0,
+        "lr": 0.01,
+        "gamma": 0.5,
+        "train_batch_size": 100,
+        "rollout_fragment_length": 100,
+        "min_time_s_per_iteration": 0,
+        "min_sample_timesteps_per_iteration": 100,
+        "disable_env_checking": True,
+        "log_level": "ERROR",
+        "log_sys_usage": False,
+    }
+    if name in ("DQN", "SAC"):
+        common.update(_replay_settings(result, name, new))
+    if name in ("APPO", "IMPALA"):  # Their learner threads are asynchronous.
+        common.update(min_time_s_per_iteration=0.3, learner_queue_timeout=3)
+    toy.configure(result, new_stack=new, **{**common, **_SETTINGS.get(name, {}), **settings})
+    model = {"fcnet_hiddens": [16], **(model or {})}
+    if new and RAY >= (2, 40):
+        result.rl_module(model_config=model)
+    else:
+        result.model.update(model)
+    return result
+
+
+def algorithm_class(name):
+    return ALGORITHMS[name]()[0]
+
+
+def _default_config_object(name):
+    module = __import__(algorithm_class(name).__module__, fromlist=["_"])
+    return getattr(module, f"{algorithm_class(name).__name__}Config")()
+
+
+def _replay_settings(config, name, new):
+    settings = {"rollout_fragment_length": 10, "train_batch_size": 32, "_train_batch_size_per_learner": 32}
+    if not new:
+        config.replay_buffer_config.update(type="MultiAgentPrioritizedReplayBuffer", capacity=2000)
+        config.replay_buffer_config.update(prioritized_replay_alpha=0.6, prioritized_replay_eps=1e-6)
+    if RAY < (2, 1):
+        config.replay_buffer_config["learning_starts"] = 20
+    if name == "SAC" and not new:
+        config.q_model_config["fcnet_hiddens"] = config.policy_model_config["fcnet_hiddens"] = [16]
+    if name == "SAC" and new:
+        settings["lr"] = None
+    return {**settings, "num_steps_sampled_before_learning_starts": 20}
+
+
+def two_policies(config):
+    """Make `config` train the policies "well" and "sick", of which only the second meets its fault."""
+    config.env = TwoChasers
+    return config.multi_agent(
+        policies={"well": PolicySpec(), "sick": PolicySpec()},
+        policy_mapping_fn=lambda agent, *_, **__: ["well", "sick"][agent],
+    )
+
+
+def trainer(algorithm, policy_id="default_policy"):
+    """The local Learner, or else the policy."""
+    learners = releases.local_learners(algorithm)
+    return learners[0] if learners else algorithm.get_policy(policy_id)
+
+
+def network(algorithm, policy_id="default_policy"):
+    owner = trainer(algorithm, policy_id)
+    return owner.module[policy_id] if releases.local_learners(algorithm) else owner.model
+
+
+def flat(structure):
+    leaves = [leaf.detach().cpu() if hasattr(leaf, "detach") else leaf for leaf in tree.flatten(structure)]
+    return np.concatenate([np.zeros(0), *(np.ravel(np.asarray(leaf, np.float64)) for leaf in leaves)])
+
+
+def weights(algorithm, policy_id="default_policy"):
+    """Everything in the network, running statistics included."""
+    if TORCH:
+        return flat(list(network(algorithm, policy_id).state_dict().values()))
+    if releases.local_learners(algorithm):
+        return flat(network(algorithm, policy_id).variables)
+    return flat(algorithm.get_policy(policy_id).get_weights())
+
+
+def optimizer_state(algorithm):
+    """The moments and step counts of every optimizer."""
+    owner = trainer(algorithm)
+    is_learner = bool(releases.local_learners(algorithm))
+    optimizers = tree.flatten(releases.module_optimizers(owner)) if is_learner else owner._optimizers
+    if TORCH:
+        return flat([list(state.values()) for optimizer in optimizers for state in optimizer.state.values()])
+    variables = [variable for optimizer in optimizers for variable in optimizer.variables()]
+    return flat(owner.get_session().run(variables) if FRAMEWORK == "tf" else variables)
+
+
+def snapshot(algorithm):
+    return np.concatenate([weights(algorithm), optimizer_state(algorithm)])
+
+
+def sample(algorithm):
+    """A batch from an old-stack algorithm's own worker."""
+    return releases.local_workers(algorithm)[0].sample().as_multi_agent().policy_batches["default_policy"]
+
+
+def train(algorithm, iterations):
+    return [algorithm.train() for _ in range(iterations)][-1]
+
+
+def skipped(result):
+    return result["safe_rllib"]["skipped_updates"]
+
+
+def spoil_gradient(algorithm, value=math.nan, every=1):
+    """In torch, set one parameter's gradient to `value` in every `every`-th backward pass."""
+    log = SimpleNamespace(passes=0, spoiled=0)
+    log.name, parameter = next(pair for pair in network(algorithm).named_parameters() if pair[1].requires_grad)
+
+    def spoil(gradient):
+        log.passes += 1
+        if log.passes % every:
+            return gradient
+        log.spoiled += 1
+        return gradient.new_full(gradient.shape, value)
+
+    log.stop = parameter.register_hook(spoil).remove
+    return log
