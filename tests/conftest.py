@@ -68,7 +68,9 @@ def build(local_ray):
     built = []
 
     def build(config, algorithm_class=None):
-        built.append((algorithm_class or config.algo_class)(config))
+        algorithm_class = algorithm_class or config.algo_class
+        takes_objects = isinstance(config, dict) or hasattr(config, "items")  # From Ray 2.2, reliably.
+        built.append(algorithm_class(config if takes_objects else config.to_dict()))
         return built[-1]
 
     yield build

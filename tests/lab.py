@@ -1,11 +1,16 @@
 """Small configs for every release and framework, ways to spoil a run, and probes into an algorithm."""
 
+import json
 import math
 import os
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import ray
 import tree
 from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.rllib.env.multi_agent_env import make_multi_agent
@@ -26,6 +31,8 @@ STACKS = ["old", "new"] if HAS_LEARNERS else ["old"]
 if FRAMEWORK == "tf2":
     STACKS += [f"{stack}-traced" for stack in STACKS]
 NEW_STACKS = [stack for stack in STACKS if "new" in stack]
+
+WITHOUT_LIBRARY = Path(__file__).with_name("without_library")
 
 each_stack = pytest.mark.parametrize("stack", STACKS)
 
@@ -54,7 +61,7 @@ class TwoChasers(make_multi_agent(Chase)):
 class BadRewards:
     """An env fault that a test switches on and off. It reaches only envs in the test's own process."""
 
-    def __init__(self, on=False, reward=math.nan, every=50):
+    def __init__(self, on=False, reward=math.nan, every=10):
         self.on, self.reward, self.every = on, reward, every
 
     def __call__(self, env, observation, reward):
@@ -95,6 +102,8 @@ def config(name="PPO", stack="old", fault=None, model=None, **settings):
         "log_level": "ERROR",
         "log_sys_usage": False,
     }
+    if new:
+        common["learners"] = 0
     if name in ("DQN", "SAC"):
         common.update(_replay_settings(result, name, new))
     if name in ("APPO", "IMPALA"):  # Their learner threads are asynchronous.
@@ -118,17 +127,27 @@ def _default_config_object(name):
 
 
 def _replay_settings(config, name, new):
-    settings = {"rollout_fragment_length": 10, "train_batch_size": 32, "_train_batch_size_per_learner": 32}
-    if not new:
-        config.replay_buffer_config.update(type="MultiAgentPrioritizedReplayBuffer", capacity=2000)
-        config.replay_buffer_config.update(prioritized_replay_alpha=0.6, prioritized_replay_eps=1e-6)
+    settings = {"rollout_fragment_length": 10, "train_batch_size": 32}
+    if new:
+        settings["_train_batch_size_per_learner"] = 32
+    else:
+        config.replay_buffer_config = {
+            "_enable_replay_buffer_api": True,
+            "type": "MultiAgentPrioritizedReplayBuffer",
+            "capacity": 2000,
+            "prioritized_replay_alpha": 0.6,
+            "prioritized_replay_beta": 0.4,
+            "prioritized_replay_eps": 1e-6,
+        }
     if RAY < (2, 1):
         config.replay_buffer_config["learning_starts"] = 20
+    else:
+        settings["num_steps_sampled_before_learning_starts"] = 20
     if name == "SAC" and not new:
         config.q_model_config["fcnet_hiddens"] = config.policy_model_config["fcnet_hiddens"] = [16]
     if name == "SAC" and new:
         settings["lr"] = None
-    return {**settings, "num_steps_sampled_before_learning_starts": 20}
+    return settings
 
 
 def two_policies(config):
@@ -180,6 +199,19 @@ def snapshot(algorithm):
     return np.concatenate([weights(algorithm), optimizer_state(algorithm)])
 
 
+def save(algorithm, folder):
+    saved = algorithm.save(str(folder))
+    return saved if isinstance(saved, str) else saved.checkpoint.path
+
+
+def load(checkpoint, stack="old"):
+    if RAY >= (2, 1):
+        return algorithm_class("PPO").from_checkpoint(checkpoint)
+    algorithm = algorithm_class("PPO")(config(stack=stack))  # There is no `from_checkpoint` yet.
+    algorithm.restore(checkpoint)
+    return algorithm
+
+
 def sample(algorithm):
     """A batch from an old-stack algorithm's own worker."""
     return releases.local_workers(algorithm)[0].sample().as_multi_agent().policy_batches["default_policy"]
@@ -207,3 +239,14 @@ def spoil_gradient(algorithm, value=math.nan, every=1):
 
     log.stop = parameter.register_hook(spoil).remove
     return log
+
+
+def run_python(script, *arguments, address=None):
+    """Run a script as a driver of the Ray at `address`, or of the tests' own. Returns its last line."""
+    address = address or ray._private.worker.global_worker.gcs_client.address
+    command = [sys.executable, str(script), address, *map(str, arguments)]
+    return subprocess.check_output(command, text=True, timeout=280).splitlines()[-1]
+
+
+def run_job(name, *arguments, address=None):
+    return json.loads(run_python(Path(__file__).with_name("jobs.py"), name, *arguments, address=address))

@@ -18,7 +18,9 @@ MARK = 0.125  # A reward that makes the loss of `exploding` huge.
 
 def has_stack(name, stack):
     first_release = {"PPO": (2, 4), "APPO": (2, 7), "IMPALA": (2, 7), "DQN": (2, 40), "SAC": (2, 40)}
-    return "old" in stack or RAY >= first_release[name]
+    if "old" in stack:
+        return name != "DQN" or RAY < (2, 43)  # Later releases cannot build it: see docs/guards.md.
+    return RAY >= first_release[name]
 
 
 def algorithms(*names):
@@ -93,9 +95,10 @@ def test_stock_is_ruined_by_a_gradient_whose_square_overflows(build, stack):
 )
 def test_bad_update_changes_nothing_and_the_next_one_trains(build, warnings, stack, reward, grad_clip):
     safe_config()
-    fault = BadRewards(reward=reward, every=1)
-    config = lab.config(stack=stack, fault=fault, grad_clip=grad_clip, grad_clip_by="value")
-    config.batch_mode = "complete_episodes"
+    fault = BadRewards(reward=reward)
+    config = lab.config(stack=stack, fault=fault, grad_clip=grad_clip)
+    if "new" in stack:
+        config.grad_clip_by = "value"  # The kind that hides an infinity.
     algorithm = build(config, exploding(config))
     assert lab.skipped(algorithm.train()) == 0
     before = lab.snapshot(algorithm)
@@ -209,8 +212,8 @@ def test_kl_coeff_does_not_drift_in_a_stall(build, stack, disable, expected):
 @pytest.mark.skipif(lab.FRAMEWORK == "tf2", reason="eager policies have no towers")
 def test_towers_skip_together(build):
     safe_config()
-    fault = BadRewards(every=1)
-    config = lab.config(fault=fault, num_gpus=2, _fake_gpus=True, grad_clip=0.5, batch_mode="complete_episodes")
+    fault = BadRewards()
+    config = lab.config(fault=fault, num_gpus=2, _fake_gpus=True, grad_clip=0.5)
     algorithm = build(config)
     start = lab.weights(algorithm)
     assert lab.skipped(algorithm.train()) == 0
@@ -221,10 +224,9 @@ def test_towers_skip_together(build):
     assert np.array_equal(before, lab.snapshot(algorithm))
 
 
-@pytest.mark.parametrize("stack", [stack for stack in lab.STACKS if "old" in stack])
-def test_gradients_computed_elsewhere_are_guarded(build, stack):
+def test_gradients_computed_elsewhere_are_guarded(build):
     safe_config()
-    algorithm = build(lab.config(stack=stack, grad_clip=0.5))
+    algorithm = build(lab.config(grad_clip=0.5))
     policy = algorithm.get_policy()
     gradients, _ = policy.compute_gradients(lab.sample(algorithm))
     gradients = [np.array(gradient) for gradient in gradients]

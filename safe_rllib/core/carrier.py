@@ -6,6 +6,7 @@ loads without this package, as a plain string.
 """
 
 import json
+import pickle
 import pydoc
 from typing import Any, Callable, Dict, Mapping, MutableMapping, Tuple
 
@@ -24,9 +25,12 @@ class CallOnLoad:
     def __reduce__(self) -> Tuple[Any, ...]:
         return self.function, self.args
 
+    def __deepcopy__(self, memo: Any) -> "CallOnLoad":
+        return self
+
     def __call__(self, *args: Any) -> Any:
-        """Lets one stand as another's `function`, which pickle requires to be callable."""
-        return self.function(*self.args)(*args)
+        """Call what it unpickles as. Pickle requires this of one that stands as another's `function`."""
+        return pickle.loads(pickle.dumps(self))(*args)
 
 
 def entry_point(name: str) -> CallOnLoad:

@@ -15,3 +15,7 @@ class InstallError(SafeRLlibError):
 
 class TrainingError(SafeRLlibError):
     """A fault in training persists, or happened under `strict=True`."""
+
+
+class ActionError(TrainingError, ValueError):
+    """A policy's outputs give no valid action. It is a `ValueError`, like the error that it explains."""

@@ -5,7 +5,7 @@ import threading
 from collections import defaultdict
 from typing import Any, Callable, DefaultDict, Dict, Iterator, Optional
 
-from safe_rllib.core import carrier, options
+from safe_rllib.core import carrier, options, releases
 from safe_rllib.core.options import Options
 from safe_rllib.core.verdict import Fault, Judge, Tally
 
@@ -100,7 +100,7 @@ def ledger_of(owner: Any) -> Ledger:
 
 def options_of(owner: Any) -> Options:
     ledger = find(owner)
-    return ledger.options if ledger else options.resolve(carrier.read(getattr(owner, "config", None)))
+    return ledger.options if ledger else options.resolve(carrier.read(releases.config_of(owner)))
 
 
 def policy_id_of(policy: Any) -> str:

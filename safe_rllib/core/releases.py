@@ -55,6 +55,11 @@ def _latest(releases: Tuple[Release, ...]) -> Release:
     return max(release for release in releases if release <= installed())
 
 
+def config_of(owner: Any) -> Any:
+    """The config of a policy, worker or Learner, if it has one. Early workers call it `policy_config`."""
+    return getattr(owner, "config", None) or getattr(owner, "policy_config", None)
+
+
 def _worker_groups(algorithm: Any) -> List[Any]:
     """The sampling and evaluation groups. Some algorithms have none, and ES has a plain list."""
     groups = (vars(algorithm).get(name) for name in _current(_WORKER_GROUPS))

@@ -78,8 +78,8 @@ def configure(config: Any, *, new_stack: bool, **settings: Any) -> Any:
         config.enable_env_runner_and_connector_v2 = new_stack and RAY >= (2, 40)
     if new_stack:
         config.exploration_config = {}
-    elif not config.exploration_config:
-        config.api_stack(enable_rl_module_and_learner=False)  # Brings back the old stack's exploration.
+    elif not config.exploration_config:  # Where the new stack is the default, it has been put aside.
+        config.exploration_config = vars(config).get("_prior_exploration_config") or {"type": "StochasticSampling"}
     for name, value in settings.items():
         known = [spelling for spelling in _RENAMED.get(name, ()) if _has(config, spelling)]
         setattr(config, known[0] if known else name, value)

@@ -16,7 +16,10 @@ from safe_rllib.core.shim import Shim, Target
 
 def _stamp_config(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> None:
     config = copy.copy(kwargs["config"]) or {}  # The defaults of today must not stick to the user's config.
-    carrier.write(config, {**options.defaults, **carrier.read(config)})
+    chosen = {**options.defaults, **carrier.read(config)}
+    carrier.write(config, chosen)
+    # Install as every other process will: the configs seen here so far may all have disabled a shim.
+    carrier.entry_point("receive")(carrier.encode(chosen))
     wrapped(*args, **{**kwargs, "config": config})
 
 

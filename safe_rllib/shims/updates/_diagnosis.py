@@ -25,15 +25,19 @@ def is_sound(squared_norms: Sequence[float]) -> bool:
 
 
 def diagnose(squared_norms: Sequence[Tuple[str, float]], batch: Any, weights: Arrays) -> Fault:
-    """Name the parameter whose gradient is bad, and the earliest cause in `batch` and `weights`."""
+    """Name the parameter whose gradient is bad, and the cause."""
+    cause = find_cause(batch, weights)
+    return cause._replace(description=f"{_symptom(squared_norms)}\n{cause.description}")
+
+
+def find_cause(batch: Any, weights: Arrays) -> Fault:
+    """The earliest cause that shows in `batch` or `weights`, with its next step."""
     fields = dict(_fields(batch, ""))
     weights = {name: _as_array(weight) for name, weight in weights.items()}
     # Each of these can bring about those after it. The last two say nothing of the root.
     causes = (_bad_input, _huge_observations, _diverged_network, _extreme_log_std, _bad_derived_field, _loss)
-    rank, cause = next(
-        (rank, cause) for rank, cause in enumerate(find(fields, weights) for find in causes) if cause
-    )
-    return Fault(f"{_symptom(squared_norms)}\n{cause}", rank, is_certain=rank < len(causes) - 2)
+    found = (find(fields, weights) for find in causes)
+    return next(Fault(text, rank, rank < len(causes) - 2) for rank, text in enumerate(found) if text)
 
 
 def _symptom(squared_norms: Sequence[Tuple[str, float]]) -> str:

@@ -1,35 +1,61 @@
-"""Lets a bad batch reach the gradient guard, instead of dying in torch's argument checks on the way.
+"""Makes torch's checks of distribution arguments end in a skipped update, or in the real cause.
 
-Symptom: "Expected parameter logits ... but found invalid values", raised from the loss.
+Symptom: "Expected parameter loc ... but found invalid values", from a loss or while sampling.
 Cause: one NaN row makes a distribution's constructor raise before there is any gradient to judge.
-The error is held back during a guarded update, and raised after all if the gradients prove sound.
+In a guarded update the error is held back, and raised after all if the gradients prove sound.
+While a policy acts there is nothing to skip, so the error is given its cause.
 Upstream: https://github.com/pytorch/pytorch/blob/main/torch/distributions/distribution.py
 """
 
+import sys
+import traceback
 from typing import Any
 
+from safe_rllib.core.errors import ActionError
+from safe_rllib.core.ledger import policy_id_of
 from safe_rllib.core.patcher import Args, Kwargs, Original
 from safe_rllib.core.shim import Shim, Target
-from safe_rllib.shims.updates._torch import current_update
+from safe_rllib.shims.updates._diagnosis import find_cause
+from safe_rllib.shims.updates._torch import current_update, trainable_weights
 
 
-def _hold_back(wrapped: Original, distribution: Any, args: Args, kwargs: Kwargs) -> None:
+def _check(wrapped: Original, distribution: Any, args: Args, kwargs: Kwargs) -> None:
     try:
         wrapped(*args, **kwargs)
     except ValueError as error:
+        if "invalid values" not in str(error):
+            raise
         update = current_update.get()
-        if update is None or "invalid values" not in str(error):
+        if update is None:
+            _explain_if_acting(distribution, error)
             raise
         update.objection = update.objection or error
+
+
+def _explain_if_acting(distribution: Any, error: ValueError) -> None:
+    """Look up the stack for the policy and its input, so that healthy steps need record nothing."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "_compute_action_helper":
+            names = frame.f_locals
+            policy = names["self"]
+            batch = {
+                "obs": names["input_dict"].get("obs"),
+                "actions": vars(distribution).get("loc"),
+                "action_dist_inputs": names.get("dist_inputs"),
+            }
+            raise ActionError(
+                f"Policy {policy_id_of(policy)!r} cannot act: {str(error).partition(', but')[0]}.\n"
+                + find_cause(batch, trainable_weights(policy.model)).description
+            ) from error
 
 
 _DISTRIBUTION = "torch.distributions.distribution:Distribution"
 
 SHIM = Shim(
     name="distribution_checks",
-    summary="Lets a batch with a NaN row be skipped, where torch's distributions would raise in the loss.",
+    summary="Turns torch's 'Expected parameter' errors into a skipped update, or gives them their cause.",
     targets=(
-        Target(f"{_DISTRIBUTION}.__init__", _hold_back, needs="torch"),
-        Target(f"{_DISTRIBUTION}._validate_sample", _hold_back, needs="torch"),
+        Target(f"{_DISTRIBUTION}.__init__", _check, needs="torch"),
+        Target(f"{_DISTRIBUTION}._validate_sample", _check, needs="torch"),
     ),
 )

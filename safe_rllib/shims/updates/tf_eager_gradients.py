@@ -55,7 +55,9 @@ class Guard:
         self._run_if_sound(lambda: wrapped(*args, **kwargs), pairs_in(first_argument(args, kwargs)))
 
     def _run_if_sound(self, apply: Any, final: List[Pair]) -> None:
-        check = Check([*(_raw_gradients.get() or ()), *final])
+        raw = _raw_gradients.get() or []
+        check = Check([*raw, *final])
+        raw.clear()  # An update that creates variables is traced twice.
         _tensorflow.run_if(check.passes(self._policy._optimizers, final), apply, check, self._skips.append)
 
     def _record(self, batch: Any) -> None:

@@ -1,0 +1,55 @@
+"""The environments that CI tests. This is their only declaration."""
+
+from typing import NamedTuple, Optional, Tuple
+
+
+class Cell(NamedTuple):
+    name: str
+    python: str
+    ray: str  # A requirement.
+    date: Optional[str]  # Ray and `packages` get the dependencies of this day; `None` means today.
+    packages: Tuple[str, ...]
+    torch: str  # Installed whatever the date: these releases have small wheels that need no CUDA.
+    runs: Tuple[str, ...]  # Arguments for pytest. Each run is a process of its own.
+
+
+QUICK = "-m 'not slow'"
+
+CELLS = (
+    Cell(
+        name="2.10",
+        python="3.11",
+        ray="ray[rllib]==2.10.0",
+        date="2024-04-01",
+        packages=("tensorflow-cpu==2.15.0", "tensorflow-probability==0.23.0"),
+        torch="torch==2.13.0",
+        runs=("--framework=torch", "--framework=tf2"),
+    ),
+    Cell(
+        name="2.0",
+        python="3.8",
+        ray="ray[rllib]==2.0.1",
+        date="2022-11-01",
+        packages=("tensorflow-cpu==2.10.0", "tensorflow-probability==0.18.0", "pygame"),
+        torch="torch==1.12.1",
+        runs=("--framework=torch", "--framework=tf"),
+    ),
+    Cell(
+        name="newest",
+        python="3.11",
+        ray="ray[rllib]",
+        date=None,
+        packages=(),
+        torch="torch==2.13.0",
+        runs=("--framework=torch",),
+    ),
+    Cell(
+        name="2.7",
+        python="3.7",
+        ray="ray[rllib]==2.7.1",
+        date="2023-11-15",
+        packages=(),
+        torch="torch==1.12.1",
+        runs=(f"--framework=torch {QUICK}",),
+    ),
+)
