@@ -30,7 +30,9 @@ def main(iterations: int) -> None:
             PPOConfig().framework("torch"),
             new_stack=new_stack,
             env=toy.Chase,
-            env_config={"fault": lambda env, obs, reward: (obs, math.nan if env.total_steps % 400 == 5 else reward)},
+            env_config={
+                "fault": lambda env, obs, reward: (obs, math.nan if env.total_steps % 400 == 5 else reward)
+            },
             workers=0,
             train_batch_size=100,
             minibatch=50,

@@ -1,4 +1,4 @@
-"""Usage: python benchmarks/training.py ALGORITHM {old,new} [--framework F] [--rounds N] [--set NAME=VALUE ...]
+"""Usage: python benchmarks/training.py ALGORITHM {old,new} [OPTION ...]
 
 Times whole training iterations on CartPole, guarded against stock, with a second stock run as the control.
 The three algorithms have one seed and take turns, in an order that rotates. A ratio is the median over
@@ -65,6 +65,7 @@ def main() -> None:
         algorithms[run] = build(arguments.algorithm, arguments.stack, arguments.framework, settings)
         for _ in range(2):  # Tracing, and filling a replay buffer.
             algorithms[run].train()
+    gc.freeze()
     for order in itertools.islice(itertools.cycle(itertools.permutations(RUNS)), arguments.rounds):
         for run in order:
             switch(run)
@@ -76,7 +77,8 @@ def main() -> None:
     print(
         f"Ray {ray.__version__} {arguments.algorithm} {arguments.stack} {arguments.framework} {settings}: "
         f"{statistics.median(times['stock']):.2f} s an iteration, "
-        f"guarded {describe(times['guarded'], times['stock'])}, control {describe(times['control'], times['stock'])}"
+        f"guarded {describe(times['guarded'], times['stock'])}, "
+        f"control {describe(times['control'], times['stock'])}"
     )
 
 

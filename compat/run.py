@@ -22,7 +22,9 @@ SECONDS_PER_COMMAND = 1200  # Old Ray releases can hang in `ray.init()`, out of 
 
 def call(*command: object) -> str:
     words = [str(word) for word in command]
-    return subprocess.check_output(words, cwd=ROOT, stderr=subprocess.STDOUT, text=True, timeout=SECONDS_PER_COMMAND)
+    return subprocess.check_output(
+        words, cwd=ROOT, stderr=subprocess.STDOUT, text=True, timeout=SECONDS_PER_COMMAND
+    )
 
 
 def create(cell: Cell, folder: Path, wheel: Path) -> None:
@@ -35,7 +37,9 @@ def create(cell: Cell, folder: Path, wheel: Path) -> None:
     working = install(cell.torch)
     changed = working - install(wheel)
     if changed:
-        raise subprocess.CalledProcessError(1, "install", f"Installing safe_rllib replaced {sorted(changed)}.")
+        raise subprocess.CalledProcessError(
+            1, "install", f"Installing safe_rllib replaced {sorted(changed)}."
+        )
     install(f"{wheel}[test]")
 
 
@@ -50,7 +54,13 @@ def test(cell: Cell, wheel: Path) -> List[str]:
                     create(cell, Path(folder), wheel)
                     outcome = "changed no version"
                 else:
-                    pytest = [Path(folder, "bin", "pytest"), "-q", "-p", "no:cacheprovider", *shlex.split(run)]
+                    pytest = [
+                        Path(folder, "bin", "pytest"),
+                        "-q",
+                        "-p",
+                        "no:cacheprovider",
+                        *shlex.split(run),
+                    ]
                     lines = call(ROOT / ".ci" / "loopback-only", *pytest).splitlines()
                     outcome = [line for line in lines if " passed" in line][-1]
             except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:

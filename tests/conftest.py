@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -33,9 +34,11 @@ def pytest_configure(config):
     )
     if framework == "torch":
         os.environ["RLLIB_TEST_NO_TF_IMPORT"] = "1"
-    home = tempfile.TemporaryDirectory()  # RLlib writes its results and Ray its token there.
-    config.add_cleanup(home.cleanup)
-    os.environ["HOME"] = home.name
+    # For RLlib's results, and for the address that `ray start` leaves for every later `ray.init()`.
+    # Directly under /tmp, since the paths of Ray's sockets must be short.
+    scratch = tempfile.mkdtemp(dir="/tmp")
+    config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
+    os.environ.update(HOME=scratch, RAY_TMPDIR=scratch)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -48,7 +51,9 @@ def pytest_collection_modifyitems(config, items):
 def local_ray():
     import ray
 
-    ray.init(address="local", num_cpus=8, include_dashboard=False, log_to_driver=False, object_store_memory=2**28)
+    ray.init(
+        address="local", num_cpus=8, include_dashboard=False, log_to_driver=False, object_store_memory=2**28
+    )
     yield
     ray.shutdown()
 

@@ -42,7 +42,9 @@ def use_cluster():
     def look_inside(_):
         import safe_rllib
 
-        return ray._private.worker.global_worker.current_node_id.hex(), safe_rllib.status()["stats_merge"].state
+        return ray._private.worker.global_worker.current_node_id.hex(), safe_rllib.status()[
+            "stats_merge"
+        ].state
 
     safe_rllib.safe_config()
     algorithm = lab.algorithm_class("PPO")(config("equipped"))
@@ -58,7 +60,9 @@ def use_cluster():
     except safe_rllib.SafeRLlibError as error:
         report["worker"] = str(error)
 
-    trainable = tune.with_resources(lambda _: {"score": 1}, {"bare": 1})
+    trainable = tune.with_resources(
+        lambda _: {"score": 1}, tune.PlacementGroupFactory([{"CPU": 1, "bare": 1}])
+    )
     [trial] = tune.run(trainable, raise_on_failed_trial=False, verbose=0).trials
     report["trial"] = Path(trial.error_file).read_text()
     return report

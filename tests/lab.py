@@ -38,7 +38,7 @@ each_stack = pytest.mark.parametrize("stack", STACKS)
 
 
 def since(*release):
-    return pytest.mark.skipif(RAY < release, reason=f"needs Ray {releases.spell(release)}")
+    return pytest.mark.skipif(release > RAY, reason=f"needs Ray {releases.spell(release)}")
 
 
 class DiscreteChase(Chase):
@@ -65,7 +65,10 @@ class BadRewards:
         self.on, self.reward, self.every = on, reward, every
 
     def __call__(self, env, observation, reward):
-        return observation, self.reward if self.on and env.total_steps % self.every == 5 % self.every else reward
+        return (
+            observation,
+            self.reward if self.on and env.total_steps % self.every == 5 % self.every else reward,
+        )
 
     def __deepcopy__(self, memo):
         return self
@@ -228,7 +231,9 @@ def skipped(result):
 def spoil_gradient(algorithm, value=math.nan, every=1):
     """In torch, set one parameter's gradient to `value` in every `every`-th backward pass."""
     log = SimpleNamespace(passes=0, spoiled=0)
-    log.name, parameter = next(pair for pair in network(algorithm).named_parameters() if pair[1].requires_grad)
+    log.name, parameter = next(
+        pair for pair in network(algorithm).named_parameters() if pair[1].requires_grad
+    )
 
     def spoil(gradient):
         log.passes += 1

@@ -27,12 +27,24 @@ def cluster(tmp_path_factory):
 
     def start(number, *arguments, **variables):
         ports = [f"--min-worker-port={21000 + 100 * number}", f"--max-worker-port={21099 + 100 * number}"]
-        command = [str(Path(sys.executable).with_name("ray")), "start", "--block", "--node-ip-address=127.0.0.1"]
+        command = [
+            str(Path(sys.executable).with_name("ray")),
+            "start",
+            "--block",
+            "--node-ip-address=127.0.0.1",
+        ]
         command += [f"--object-store-memory={10**8}", f"--dashboard-agent-listen-port={free_port()}", *ports]
-        environment = {**os.environ, "PYTHONUNBUFFERED": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", **variables}
+        environment = {
+            **os.environ,
+            "PYTHONUNBUFFERED": "1",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
+            **variables,
+        }
         log = logs / f"{number}.log"
         with log.open("w") as output:
-            nodes.append(subprocess.Popen([*command, *arguments], env=environment, stdout=output, stderr=output))
+            nodes.append(
+                subprocess.Popen([*command, *arguments], env=environment, stdout=output, stderr=output)
+            )
         deadline = time.monotonic() + 120
         while "Ray runtime started" not in log.read_text():
             assert nodes[-1].poll() is None and time.monotonic() < deadline, log.read_text()
@@ -48,6 +60,8 @@ def cluster(tmp_path_factory):
         for node in reversed(nodes):
             node.terminate()  # `ray start --block` ends the node's processes as it exits.
             node.wait(timeout=60)
+        for address_file in Path(os.environ["RAY_TMPDIR"]).glob("ray/ray_current_cluster"):
+            address_file.unlink()
 
 
 @pytest.fixture(scope="module")

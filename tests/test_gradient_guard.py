@@ -20,7 +20,7 @@ def has_stack(name, stack):
     first_release = {"PPO": (2, 4), "APPO": (2, 7), "IMPALA": (2, 7), "DQN": (2, 40), "SAC": (2, 40)}
     if "old" in stack:
         return name != "DQN" or RAY < (2, 43)  # Later releases cannot build it: see docs/guards.md.
-    return RAY >= first_release[name]
+    return first_release[name] <= RAY
 
 
 def algorithms(*names):
@@ -44,7 +44,9 @@ def exploding(config):
         def loss(self, *args, **kwargs):
             loss, batch = getattr(base, method)(self, *args, **kwargs), kwargs.get("batch") or args[1]
             is_dict = isinstance(loss, dict)
-            return {**loss, "total_loss": scaled(loss["total_loss"], batch)} if is_dict else scaled(loss, batch)
+            return (
+                {**loss, "total_loss": scaled(loss["total_loss"], batch)} if is_dict else scaled(loss, batch)
+            )
 
         config._learner_class = type("ExplodingLearner", (base,), {method: loss})
         return config.algo_class
@@ -52,7 +54,9 @@ def exploding(config):
     class ExplodingPPO(config.algo_class):
         @classmethod
         def get_default_policy_class(cls, settings):
-            class ExplodingPolicy(config.algo_class.get_default_policy_class(*[None] * (RAY < (2, 2)), settings)):
+            class ExplodingPolicy(
+                config.algo_class.get_default_policy_class(*[None] * (RAY < (2, 2)), settings)
+            ):
                 def loss(self, model, dist_class, batch):
                     return scaled(super().loss(model, dist_class, batch), batch)
 
@@ -154,7 +158,9 @@ def test_persistent_fault_stops_the_run_with_its_weights_intact(build, name, sta
     safe_config(patience=2)
     algorithm = build(lab.config(name, stack, BadRewards(on=True, every=1)))
     before = lab.weights(algorithm)
-    with pytest.raises(SafeRLlibError, match=r"(?s)'default_policy' has stopped.*gradient.*'rewards' holds nan"):
+    with pytest.raises(
+        SafeRLlibError, match=r"(?s)'default_policy' has stopped.*gradient.*'rewards' holds nan"
+    ):
         train_until(algorithm, lambda _: False)
     # Target networks go on averaging in the good weights, which can move their last digit.
     assert np.allclose(before, lab.weights(algorithm), rtol=1e-5, atol=0)

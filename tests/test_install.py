@@ -34,7 +34,8 @@ def test_bare_import_loads_no_framework():
 @torch_only
 @pytest.mark.slow
 def test_auto_switches_the_guards_on_and_loads_no_more_frameworks_than_rllib():
-    code = "import sys, safe_rllib.auto; print(safe_rllib.status()['stats_merge'].state, 'tensorflow' in sys.modules)"
+    code = "import sys, safe_rllib.auto\n"
+    code += "print(safe_rllib.status()['stats_merge'].state, 'tensorflow' in sys.modules)"
     assert python(code).split()[-2:] == ["applied", "False"]
 
 
@@ -52,7 +53,12 @@ def test_status_follows_the_release_and_the_options():
 def test_install_is_idempotent_and_uninstall_restores_every_function():
     from safe_rllib.shims import SHIMS
 
-    targets = [t for shim in SHIMS for t in shim.targets if t.is_in(RAY) and (t.needs != "tensorflow" or not lab.TORCH)]
+    targets = [
+        t
+        for shim in SHIMS
+        for t in shim.targets
+        if t.is_in(RAY) and (t.needs != "tensorflow" or not lab.TORCH)
+    ]
 
     def codes():
         return [target.find().__code__ for target in targets]

@@ -68,7 +68,9 @@ def test_patches_stack():
 def test_intercept_touches_one_object_and_restores_what_it_shadowed():
     child, other = Child(), Child()
     child.own = lambda: 1
-    with pytest.raises(KeyError), intercept(child, "scale", lambda *_: 0), intercept(child, "own", lambda *_: 0):
+    with pytest.raises(KeyError), intercept(child, "scale", lambda *_: 0), intercept(
+        child, "own", lambda *_: 0
+    ):
         assert (child.scale(1), child.own(), other.scale(1)) == (0, 0, 3)
         raise KeyError
     assert (child.scale(1), child.own(), list(vars(child))) == (3, 1, ["own"])

@@ -33,13 +33,17 @@ def look_inside(worker):
 
 
 def look_inside_workers(algorithm):
-    return ray.get([actor.apply.remote(look_inside) for actor in releases.remote_workers(algorithm)], timeout=200)
+    return ray.get(
+        [actor.apply.remote(look_inside) for actor in releases.remote_workers(algorithm)], timeout=200
+    )
 
 
 @torch_only
 @pytest.mark.parametrize("stack", lab.STACKS if RAY >= (2, 40) else ["old"])
 def test_sampling_evaluation_and_restarted_workers(build, stack):
-    config = lab.config(stack=stack, workers=1, evaluation_workers=1, evaluation_interval=100, restart_workers=True)
+    config = lab.config(
+        stack=stack, workers=1, evaluation_workers=1, evaluation_interval=100, restart_workers=True
+    )
     config.evaluation_config = {"extra_python_environs_for_worker": {"MINE": "1"}}
     config.__dict__.update({"delay_between_env_runner_restarts_s": 0} if RAY >= (2, 24) else {})
     algorithm = build(safe_config(config, patience=7))
@@ -70,7 +74,9 @@ def spoil_after_averaging(config):
 
         def postprocess_gradients(self, gradients):
             gradients = super().postprocess_gradients(gradients)
-            return {ref: gradient * math.nan if self.spoils else gradient for ref, gradient in gradients.items()}
+            return {
+                ref: gradient * math.nan if self.spoils else gradient for ref, gradient in gradients.items()
+            }
 
     config._learner_class = OneBadLearner
     return config
@@ -116,7 +122,9 @@ def test_ddppo_workers_decide_alike(build):
 
 def tuner(trainable, folder, **keywords):
     place = {"storage_path" if RAY >= (2, 5) else "local_dir": str(folder)}
-    run_config = (tune if RAY >= (2, 43) else air).RunConfig(name="run", stop={"training_iteration": 2}, verbose=0, **place)
+    run_config = (tune if RAY >= (2, 43) else air).RunConfig(
+        name="run", stop={"training_iteration": 2}, verbose=0, **place
+    )
     return tune.Tuner(trainable, run_config=run_config, **keywords)
 
 

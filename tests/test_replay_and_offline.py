@@ -40,7 +40,9 @@ def multi_agent_episode_buffer():
 
 
 @pytest.mark.torch_only
-@pytest.mark.parametrize("make", [row_buffer, *([episode_buffer, multi_agent_episode_buffer] * (RAY >= (2, 31)))])
+@pytest.mark.parametrize(
+    "make", [row_buffer, *([episode_buffer, multi_agent_episode_buffer] * (RAY >= (2, 31)))]
+)
 def test_bad_td_errors_stay_out_of_the_priorities(make):
     update, priorities = make()
     update(np.array([1.0, math.inf, 3.0]))
@@ -59,7 +61,9 @@ def offline_config(folder, name, bad_episodes):
     """Ten episodes of random play, some with a NaN action."""
     random, writer = np.random.default_rng(0), JsonWriter(str(folder))
     for episode in range(10):
-        columns = {key: random.uniform(-1, 1, (10, 2)).astype(np.float32) for key in ("obs", "new_obs", "actions")}
+        columns = {
+            key: random.uniform(-1, 1, (10, 2)).astype(np.float32) for key in ("obs", "new_obs", "actions")
+        }
         columns["actions"][3] *= math.nan if episode < bad_episodes else 1
         ends = {key: np.arange(10) == 9 for key in (["terminateds"] if RAY >= (2, 3) else ["dones"])}
         extras = {"truncateds": np.zeros(10, bool), "eps_id": np.full(10, episode), "rewards": np.ones(10)}

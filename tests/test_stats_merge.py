@@ -55,9 +55,11 @@ LEAVES = st.sampled_from(
 )
 LAYOUTS = st.recursive(
     LEAVES,
-    lambda inner: st.dictionaries(KEYS, inner, max_size=3).map(st.fixed_dictionaries)
-    | st.lists(inner, max_size=2).map(lambda items: st.tuples(*items))
-    | st.lists(inner, max_size=2).map(lambda items: st.tuples(*items).map(list)),
+    lambda inner: (
+        st.dictionaries(KEYS, inner, max_size=3).map(st.fixed_dictionaries)
+        | st.lists(inner, max_size=2).map(lambda items: st.tuples(*items))
+        | st.lists(inner, max_size=2).map(lambda items: st.tuples(*items).map(list))
+    ),
     max_leaves=6,
 )
 TD_ERRORS = st.integers(0, 3).flatmap(lambda rows: arrays((rows,), np.float32))
@@ -110,7 +112,10 @@ def errors(*values):
         ([{"td_error": 1.0}, {"td_error": 2.0}], {"td_error": errors(1, 2)}),
         ([{"td_error": [1.0, 2.0]}, {"td_error": [3.0]}], {"td_error": errors(1, 2, 3)}),
         ([{"td_error": errors(1)}, {"td_error": None}, {}], {"td_error": errors(1)}),
-        ([{"q": {"td_error": errors(1, 2)}}, {"q": {"td_error": errors(3)}}], {"q": {"td_error": errors(1, 2, 3)}}),
+        (
+            [{"q": {"td_error": errors(1, 2)}}, {"q": {"td_error": errors(3)}}],
+            {"q": {"td_error": errors(1, 2, 3)}},
+        ),
         ([{"tower_0": {"a": 1.0}, "tower_1": {"a": 3.0, "b": 5.0}}], {"a": 2.0, "b": 5.0}),
     ],
 )
@@ -135,13 +140,19 @@ def test_twins_on_the_new_stack():
     module = {(2, 4): "impala_base_learner"}.get(RAY, "impala_learner" if RAY < (2, 10) else "impala")
     impala = __import__(f"ray.rllib.algorithms.impala.{module}", fromlist=["_"])._reduce_impala_results
     steps = {"num_agent_steps_trained": 10, "num_env_steps_trained": 5}
-    results = [{"__all__": dict(steps), "m": {"loss": 1.0, "rare": 7.0}}, {"__all__": dict(steps), "m": {"loss": 2.0}}]
+    results = [
+        {"__all__": dict(steps), "m": {"loss": 1.0, "rare": 7.0}},
+        {"__all__": dict(steps), "m": {"loss": 2.0}},
+    ]
     for reduce in (_reduce_mean_results, impala):
         with pytest.raises(ValueError):
             reduce(results)
     safe_config()
     assert _reduce_mean_results(results) == {"__all__": steps, "m": {"loss": 1.5, "rare": 7.0}}
-    assert impala(results) == {"__all__": {k: 2 * v for k, v in steps.items()}, "m": {"loss": 1.5, "rare": 7.0}}
+    assert impala(results) == {
+        "__all__": {k: 2 * v for k, v in steps.items()},
+        "m": {"loss": 1.5, "rare": 7.0},
+    }
 
 
 class ReportsOnce(DefaultCallbacks):
@@ -152,7 +163,7 @@ class ReportsOnce(DefaultCallbacks):
 
 def test_training_survives_a_key_that_vanishes(build):
     config = lab.config(callbacks_class=ReportsOnce)
-    with pytest.raises(ValueError, match="Could not find key 'first_only' in some `?input_trees"):
+    with pytest.raises(ValueError, match=r"Could not find key 'first_only' in some `?input_trees"):
         build(config).train()
     result = build(safe_config(config)).train()
     assert result["info"]["learner"]["default_policy"]["custom_metrics"] == {"first_only": 3.0}

@@ -62,19 +62,28 @@ def test_nan_row_is_skipped_where_distributions_would_raise(build):
 
 
 @each_stack
-def test_distribution_error_with_sound_gradients_still_raises(build, stack):
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda: torch.distributions.Bernoulli(probs=torch.tensor(1.5)),
+        lambda: torch.distributions.Normal(0.0, -1.0),
+        lambda: torch.distributions.Categorical(probs=torch.tensor([2.0, -1.0])),
+        lambda: torch.distributions.Categorical(logits=torch.zeros(2)).log_prob(torch.tensor(0.5)),
+    ],
+)
+def test_distribution_error_with_sound_gradients_still_raises(build, stack, mistake):
     safe_config()
     algorithm = build(lab.config(stack=stack))
     before = lab.weights(algorithm)
 
     def misuse(layer, inputs, output):
         if len(output) == 50:
-            torch.distributions.Bernoulli(probs=torch.tensor(1.5))
+            mistake()
 
     for layer in lab.network(algorithm).modules():
         if isinstance(layer, torch.nn.Linear):
             layer.register_forward_hook(misuse)
-    with pytest.raises(ValueError, match="Expected parameter probs"):
+    with pytest.raises(ValueError, match="but found invalid values"):
         algorithm.train()
     assert np.array_equal(before, lab.weights(algorithm))
 
@@ -87,7 +96,9 @@ def test_running_statistics_are_put_back(build, stack):
     norm = layers[0].norm = torch.nn.BatchNorm1d(layers[0].out_features, affine=False)
     norm._non_persistent_buffers_set.update(norm._buffers)  # The workers' networks have no such layer.
     factor = [math.nan]
-    layers[0].register_forward_hook(lambda _, __, out: norm.train()(out * factor[0]) if len(out) == 50 else None)
+    layers[0].register_forward_hook(
+        lambda _, __, out: norm.train()(out * factor[0]) if len(out) == 50 else None
+    )
     assert lab.skipped(algorithm.train()) >= 4
     assert (norm.running_mean == 0).all() and norm.num_batches_tracked == 0
     factor[0] = 1.0

@@ -76,7 +76,11 @@ def rows(*values):
         ({"action_dist_inputs": rows(0, 25)}, 1, "log_std has grown"),
         ({"advantages": rows(np.nan)}, 1, "'advantages' holds nan"),
         ({"obs": rows(-np.inf)}, 1, "'obs' holds -inf"),
-        ({"obs": {"action_mask": rows(0, -np.inf)}, "action_dist_inputs": rows(0, 0, -np.inf)}, 1, "the loss"),
+        (
+            {"obs": {"action_mask": rows(0, -np.inf)}, "action_dist_inputs": rows(0, 0, -np.inf)},
+            1,
+            "the loss",
+        ),
         ({"obs": np.array([[5000]]), "infos": {"debug": rows(np.nan)}}, 1, "the loss"),
         ({"obs": rows(1).astype(np.float16)}, 1, "the loss"),
     ],

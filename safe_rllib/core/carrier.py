@@ -75,7 +75,8 @@ def is_in(config: Any) -> bool:
 
 def read(config: Any) -> Dict[str, Any]:
     """The options chosen for `config`. Tune's JSON files flatten a carrier, so any string will do."""
-    return decode(_variables(config).get(VARIABLE, "{}"))
+    text = _variables(config).get(VARIABLE)
+    return {} if text is None else decode(text)
 
 
 def write(config: Any, chosen: Mapping[str, Any]) -> None:

@@ -42,7 +42,9 @@ class Registry:
             }
             self._patches.push(patches.pop_all())
             self._statuses.update(statuses)
-        failures = [f"{name} ({status.reason})" for name, status in statuses.items() if status.state == FAILED]
+        failures = [
+            f"{name} ({status.reason})" for name, status in statuses.items() if status.state == FAILED
+        ]
         if failures:
             logger.warning(
                 "%s is newer than any release that safe_rllib was tested on, and these shims are off: %s. "

@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import types
-from typing import NamedTuple, Optional, Tuple
+from typing import Any, NamedTuple, Optional, Tuple
 
 from safe_rllib.core import releases
 from safe_rllib.core.patcher import Wrapper
@@ -31,7 +31,7 @@ class Target(NamedTuple):
         """Import the function. Raises `LookupError` if it is not there as the wrapper expects it."""
         module, _, names = self.path.partition(":")
         try:
-            found = importlib.import_module(module)
+            found: Any = importlib.import_module(module)
             for name in names.split("."):
                 found = vars(found)[name]
         except (ImportError, KeyError) as error:

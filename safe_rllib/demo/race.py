@@ -84,7 +84,9 @@ def race(iterations: int) -> None:
         try:
             click.echo(f"{'':9}{stock.name:{_COLUMN}}{guarded.name}")
             for iteration in range(1, iterations + 1):
-                click.echo(f"{f'{iteration}/{iterations}':9}{stock.next_cell():{_COLUMN}}{guarded.next_cell()}")
+                click.echo(
+                    f"{f'{iteration}/{iterations}':9}{stock.next_cell():{_COLUMN}}{guarded.next_cell()}"
+                )
                 if guarded.crash is not None:
                     break
         finally:

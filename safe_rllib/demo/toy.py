@@ -19,7 +19,11 @@ _RENAMED = {
     "evaluation_workers": ("evaluation_num_env_runners", "evaluation_num_workers"),
     "worker_cpus": ("num_cpus_per_env_runner", "num_cpus_per_worker"),
     "worker_resources": ("custom_resources_per_env_runner", "custom_resources_per_worker"),
-    "restart_workers": ("restart_failed_env_runners", "recreate_failed_env_runners", "recreate_failed_workers"),
+    "restart_workers": (
+        "restart_failed_env_runners",
+        "recreate_failed_env_runners",
+        "recreate_failed_workers",
+    ),
     "envs": ("num_envs_per_env_runner", "num_envs_per_worker"),
     "learners": ("num_learners", "num_learner_workers"),
     "minibatch": ("sgd_minibatch_size", "minibatch_size"),
@@ -59,7 +63,11 @@ class Chase(gym.Env):  # type: ignore[misc]
         if "fault" in self.env_config:
             observation, reward = self.env_config["fault"](self, observation, reward)
         is_over = self.episode_steps == self.env_config.get("length", EPISODE_LENGTH)
-        return (observation, reward, is_over, False, {}) if USES_GYMNASIUM else (observation, reward, is_over, {})
+        return (
+            (observation, reward, is_over, False, {})
+            if USES_GYMNASIUM
+            else (observation, reward, is_over, {})
+        )
 
     def _jump(self) -> Any:
         self.target = self.random.uniform(-1, 1, 2).astype(np.float32)
@@ -79,7 +87,9 @@ def configure(config: Any, *, new_stack: bool, **settings: Any) -> Any:
     if new_stack:
         config.exploration_config = {}
     elif not config.exploration_config:  # Where the new stack is the default, it has been put aside.
-        config.exploration_config = vars(config).get("_prior_exploration_config") or {"type": "StochasticSampling"}
+        config.exploration_config = vars(config).get("_prior_exploration_config") or {
+            "type": "StochasticSampling"
+        }
     for name, value in settings.items():
         known = [spelling for spelling in _RENAMED.get(name, ()) if _has(config, spelling)]
         setattr(config, known[0] if known else name, value)

@@ -9,7 +9,9 @@ address, checkpoint, framework = sys.argv[1:]
 ray.init(address=address, log_to_driver=False)
 if ray.__version__.startswith("2.0."):  # There is no `from_checkpoint` yet.
     model = {"fcnet_hiddens": [16]}
-    algorithm = PPO({"env": "CartPole-v1", "framework": framework, "num_workers": 0, "model": model, "num_sgd_iter": 1})
+    algorithm = PPO(
+        {"env": "CartPole-v1", "framework": framework, "num_workers": 0, "model": model, "num_sgd_iter": 1}
+    )
     algorithm.restore(checkpoint)
 else:
     algorithm = PPO.from_checkpoint(checkpoint)

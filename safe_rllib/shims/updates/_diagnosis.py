@@ -171,4 +171,4 @@ def _as_array(tensor: Any) -> Any:
 def module_batch(batch: Any, module_id: str) -> Any:
     """One module's part of a Learner's batch. An optimizer that serves all modules has none."""
     batches = getattr(batch, "policy_batches", batch)
-    return batches[module_id] if module_id in batches else {}
+    return batches.get(module_id, {})

@@ -34,7 +34,9 @@ class Check:
 
     def __init__(self, pairs: Iterable[Pair]) -> None:
         tf = tensorflow()
-        distinct = {id(gradient): (gradient, variable) for gradient, variable in pairs if gradient is not None}
+        distinct = {
+            id(gradient): (gradient, variable) for gradient, variable in pairs if gradient is not None
+        }
         self.names: List[str] = [variable.name for _, variable in distinct.values()]
         # l2_loss halves the sum of squares, but only after that sum has overflowed.
         self.squares = tf.stack([tf.nn.l2_loss(_dense(gradient)) for gradient, _ in distinct.values()])
@@ -71,7 +73,9 @@ def run_if(passes: Any, apply: Callable[[], Any], check: Check, on_skip: Callabl
     tf.cond(passes, applied, skipped)
 
 
-def record(ledger: Ledger, policy_id: str, skip: Optional[Skip], batch: Any, weights: Callable[[], Arrays]) -> None:
+def record(
+    ledger: Ledger, policy_id: str, skip: Optional[Skip], batch: Any, weights: Callable[[], Arrays]
+) -> None:
     if skip is None:
         ledger.applied(policy_id)
     else:

@@ -65,7 +65,9 @@ def to_host(measurements: Sequence[Any]) -> List[float]:
         return [square for part in measurements for square in part]
     import torch
 
-    return list(torch.cat([torch.as_tensor(part, device=tensors[0].device) for part in measurements]).tolist())
+    return list(
+        torch.cat([torch.as_tensor(part, device=tensors[0].device) for part in measurements]).tolist()
+    )
 
 
 def _plain(gradient: Any) -> Any:

@@ -19,6 +19,50 @@ from safe_rllib.shims.updates._diagnosis import find_cause
 from safe_rllib.shims.updates._torch import current_update, trainable_weights
 
 
+def _construct(wrapped: Original, distribution: Any, args: Args, kwargs: Kwargs) -> None:
+    """In a guarded update, leave out the checks that look only for NaN. That pays for the gradient check."""
+    if (
+        current_update.get() is None
+        or kwargs["validate_args"] is not None
+        or not _only_nan_fails(distribution)
+    ):
+        _check(wrapped, distribution, args, kwargs)
+    else:
+        wrapped(**{**kwargs, "validate_args": False})
+        del distribution._validate_args  # Its samples are still checked.
+
+
+def _only_nan_fails(distribution: Any) -> bool:
+    from torch.distributions import Categorical, Normal
+
+    kind, given = type(distribution), vars(distribution)
+    if kind is Normal:
+        return _least(given["scale"]) > 0
+    return kind is Categorical and ("logits" in given or _least(given["probs"]) >= 0)
+
+
+def _least(tensor: Any) -> float:
+    return float(tensor.detach().min()) if tensor.numel() else 1.0
+
+
+def _validate_sample(wrapped: Original, distribution: Any, args: Args, kwargs: Kwargs) -> None:
+    if current_update.get() is None or not _only_nan_fails_in(kwargs["value"], distribution):
+        _check(wrapped, distribution, args, kwargs)
+
+
+def _only_nan_fails_in(sample: Any, distribution: Any) -> bool:
+    import torch
+
+    kind = type(distribution)
+    if kind is torch.distributions.Normal:
+        return torch.is_tensor(sample) and sample.shape == distribution.batch_shape
+    is_index = getattr(sample, "dtype", None) in (torch.int32, torch.int64) and sample.get_device() < 0
+    if kind is torch.distributions.Categorical and is_index and sample.shape == distribution.batch_shape:
+        indices = sample.numpy()
+        return bool(indices.min(initial=0) >= 0 and indices.max(initial=0) < distribution._num_events)
+    return False
+
+
 def _check(wrapped: Original, distribution: Any, args: Args, kwargs: Kwargs) -> None:
     try:
         wrapped(*args, **kwargs)
@@ -55,7 +99,7 @@ SHIM = Shim(
     name="distribution_checks",
     summary="Turns torch's 'Expected parameter' errors into a skipped update, or gives them their cause.",
     targets=(
-        Target(f"{_DISTRIBUTION}.__init__", _check, needs="torch"),
-        Target(f"{_DISTRIBUTION}._validate_sample", _check, needs="torch"),
+        Target(f"{_DISTRIBUTION}.__init__", _construct, ("validate_args",), needs="torch"),
+        Target(f"{_DISTRIBUTION}._validate_sample", _validate_sample, ("value",), needs="torch"),
     ),
 )

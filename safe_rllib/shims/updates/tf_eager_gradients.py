@@ -63,7 +63,11 @@ class Guard:
     def _record(self, batch: Any) -> None:
         policy, skip = self._policy, self._skips.pop() if self._skips else None
         _tensorflow.record(
-            ledger_of(policy), policy_id_of(policy), skip, batch, lambda: _tensorflow.by_name(self._variables(True))
+            ledger_of(policy),
+            policy_id_of(policy),
+            skip,
+            batch,
+            lambda: _tensorflow.by_name(self._variables(True)),
         )
 
     def _variables(self, trainable: bool, model: Any = None) -> List[Any]:
@@ -109,7 +113,10 @@ SHIM = Shim(
     targets=(
         Target("ray.rllib.policy.policy:Policy.__init__", _attach_guard, needs="tensorflow"),
         Target(
-            "ray.rllib.policy.eager_tf_policy:_OptimizerWrapper.__init__", _record_tape, ("tape",), needs="tensorflow"
+            "ray.rllib.policy.eager_tf_policy:_OptimizerWrapper.__init__",
+            _record_tape,
+            ("tape",),
+            needs="tensorflow",
         ),
     ),
 )

@@ -56,7 +56,9 @@ class Gate:
         def run(fetches: Any, *args: Any, **kwargs: Any) -> Any:
             assert self.check is not None
             saved = session.run(self._statistics) if self._statistics else []
-            results, passed, squares = session.run((fetches, self._passes, self.check.squares), *args, **kwargs)
+            results, passed, squares = session.run(
+                (fetches, self._passes, self.check.squares), *args, **kwargs
+            )
             skip = None if passed else list(zip(self.check.names, squares.tolist()))
             if skip:
                 for variable, value in zip(self._statistics, saved):
@@ -94,7 +96,9 @@ def _initialize_loss(wrapped: Original, policy: Any, args: Args, kwargs: Kwargs)
     gate = Gate(policy)
 
     def build_apply_op(build: Original, _: Any, args: Args, kwargs: Kwargs) -> Any:
-        return gate.build_if_sound(functools.partial(build, *args, **kwargs), pairs_in(policy._grads_and_vars))
+        return gate.build_if_sound(
+            functools.partial(build, *args, **kwargs), pairs_in(policy._grads_and_vars)
+        )
 
     with gate.building(), intercept(policy, "build_apply_op", build_apply_op):
         wrapped(*args, **kwargs)
@@ -116,7 +120,9 @@ def _build_towers(wrapped: Original, towers: Any, args: Args, kwargs: Kwargs) ->
 
     def load_data(load: Original, _: Any, args: Args, kwargs: Kwargs) -> Any:
         """Keep hold of the batch for a diagnosis, since the towers have it only on their devices."""
-        paths = ("/".join(map(str, path)) for path, _ in tree.flatten_with_path(policy._loss_input_dict_no_rnn))
+        paths = (
+            "/".join(map(str, path)) for path, _ in tree.flatten_with_path(policy._loss_input_dict_no_rnn)
+        )
         loaded.update(zip(paths, kwargs["inputs"]))
         return load(*args, **kwargs)
 

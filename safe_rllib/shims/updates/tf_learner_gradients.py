@@ -30,7 +30,9 @@ class Guard:
 
     def update(self, learner: Any, batch: Any, run: Any) -> Any:
         module_ids = [id_ for id_ in releases.module_optimizers(learner) if len(module_batch(batch, id_))]
-        saved = {id_: [(v, v.read_value()) for v in self._moving_statistics(learner, id_)] for id_ in module_ids}
+        saved = {
+            id_: [(v, v.read_value()) for v in self._moving_statistics(learner, id_)] for id_ in module_ids
+        }
         self.in_update = True
         try:
             result = run()

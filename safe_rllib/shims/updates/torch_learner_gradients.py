@@ -50,7 +50,9 @@ class LearnerUpdate(_torch.Update):
         learner = self.owner
         if self._needs_check:
             gradients = self._healthy(gradients)
-        replaced: Dict[str, Any] = {"config": View(vars(learner).get("config"), torch_skip_nan_gradients=True)}
+        replaced: Dict[str, Any] = {
+            "config": View(vars(learner).get("config"), torch_skip_nan_gradients=True)
+        }
         if self._sick:
             optimizers = vars(learner).get("_module_optimizers", {})
             replaced["_module_optimizers"] = {k: v for k, v in optimizers.items() if k not in self._sick}
@@ -161,9 +163,11 @@ _TORCH_LEARNER = "ray.rllib.core.learner.torch.torch_learner:TorchLearner"
 
 SHIM = Shim(
     name="torch_learner_gradients",
-    summary="Skips a torch Learner's update of a module whose gradient is not finite or whose square overflows.",
+    summary="Skips a torch Learner's update of a module if its gradient is not finite or overflows.",
     targets=(
-        Target("ray.rllib.core.learner.learner:Learner._update", _update, ("batch",), (2, 4), (2, 6), "torch"),
+        Target(
+            "ray.rllib.core.learner.learner:Learner._update", _update, ("batch",), (2, 4), (2, 6), "torch"
+        ),
         Target(f"{_TORCH_LEARNER}._update", _update, ("batch",), since=(2, 6), needs="torch"),
         Target(f"{_TORCH_LEARNER}.apply_gradients", _apply_gradients, since=(2, 4), needs="torch"),
     ),

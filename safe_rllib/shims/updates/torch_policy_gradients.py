@@ -100,9 +100,13 @@ def _guard(batches_of: Callable[[Any, Args, Kwargs], Any]) -> Wrapper:
     return guarded
 
 
-_METHODS = (
+_METHODS: Sequence[Tuple[str, Tuple[str, ...], Callable[[Any, Args, Kwargs], Any]]] = (
     ("learn_on_batch", (), lambda _, args, kwargs: [first_argument(args, kwargs)]),
-    ("learn_on_loaded_batch", ("buffer_index",), lambda p, _, kwargs: p._loaded_batches[kwargs["buffer_index"]]),
+    (
+        "learn_on_loaded_batch",
+        ("buffer_index",),
+        lambda p, _, kwargs: p._loaded_batches[kwargs["buffer_index"]],
+    ),
     ("apply_gradients", (), lambda *_: [{}]),
 )
 
