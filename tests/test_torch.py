@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from safe_rllib import SafeRLlibError, safe_config
+from safe_rllib import SafeRLlibError, safe_config, uninstall
 from safe_rllib.demo.toy import RAY
 
 import lab
@@ -120,6 +122,30 @@ def test_custom_post_processing_is_checked_too(build, stack):
     owner.postprocess_gradients = lambda gradients: {p: g * math.nan for p, g in gradients.items()}
     assert lab.skipped(algorithm.train()) >= 4
     assert np.array_equal(before, lab.weights(algorithm))
+
+
+@given(
+    st.lists(st.sampled_from([-math.inf, -1.0, 0.0, 0.5, 1.0, 3.0, math.nan]), min_size=6, max_size=6),
+    st.integers(-1, 2),
+)
+def test_distributions_accept_and_refuse_what_they_do_on_stock(numbers, index):
+    first, second, sample = torch.tensor(numbers).split(2)
+    uses = [
+        lambda: torch.distributions.Normal(first, second).log_prob(sample),
+        lambda: torch.distributions.Categorical(logits=first).log_prob(torch.tensor(index)),
+        lambda: torch.distributions.Categorical(probs=second).log_prob(sample[0]),
+    ]
+
+    def outcome(use):
+        try:
+            return repr(use())
+        except ValueError as error:
+            return str(error)
+
+    uninstall()
+    stock = list(map(outcome, uses))
+    safe_config()
+    assert list(map(outcome, uses)) == stock
 
 
 def with_scaler(build, scale):

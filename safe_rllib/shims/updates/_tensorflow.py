@@ -1,7 +1,7 @@
 """What the TensorFlow gradient guards share. They decide inside the graph, and report afterwards."""
 
 import functools
-from typing import Any, Callable, Iterable, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Iterable, List, Optional, Sequence, Tuple
 
 import tree
 
@@ -34,12 +34,15 @@ class Check:
 
     def __init__(self, pairs: Iterable[Pair]) -> None:
         tf = tensorflow()
-        distinct = {
-            id(gradient): (gradient, variable) for gradient, variable in pairs if gradient is not None
-        }
-        self.names: List[str] = [variable.name for _, variable in distinct.values()]
+        # One number for each variable, so that distributed Learners have vectors of one length to sum.
+        by_variable: Dict[int, Tuple[str, Dict[int, Any]]] = {}
+        for gradient, variable in pairs:
+            if gradient is not None:
+                by_variable.setdefault(id(variable), (variable.name, {}))[1][id(gradient)] = gradient
+        self.names = [name for name, _ in by_variable.values()]
         # l2_loss halves the sum of squares, but only after that sum has overflowed.
-        self.squares = tf.stack([tf.nn.l2_loss(_dense(gradient)) for gradient, _ in distinct.values()])
+        squares = [[tf.nn.l2_loss(_dense(g)) for g in own.values()] for _, own in by_variable.values()]
+        self.squares = tf.stack([sum(rest, first) for first, *rest in squares])
 
     def passes(self, optimizers: Sequence[Any], final: Sequence[Pair]) -> Any:
         """Whether to go on. A dynamic loss scale skips its own overflows, and must see them to adapt."""
@@ -80,6 +83,11 @@ def record(
         ledger.applied(policy_id)
     else:
         ledger.skipped(policy_id, lambda: diagnose(skip, batch, weights()))
+
+
+def load(session: Any, variable: Any, value: Any) -> None:
+    """Set a variable of a static graph, without adding an operation to it."""
+    session.run(variable.initializer, {variable.initializer.inputs[1]: value})
 
 
 def by_name(variables: Iterable[Any]) -> Arrays:

@@ -5,6 +5,8 @@ Cause: one NaN row makes a distribution's constructor raise before there is any 
 In a guarded update the error is held back, and raised after all if the gradients prove sound.
 While a policy acts there is nothing to skip, so the error is given its cause.
 Upstream: https://github.com/pytorch/pytorch/blob/main/torch/distributions/distribution.py
+
+Valid arguments are recognised faster than torch does it, which pays for the other guards.
 """
 
 import sys
@@ -16,51 +18,21 @@ from safe_rllib.core.ledger import policy_id_of
 from safe_rllib.core.patcher import Args, Kwargs, Original
 from safe_rllib.core.shim import Shim, Target
 from safe_rllib.shims.updates._diagnosis import find_cause
+from safe_rllib.shims.updates._distributions import has_valid_parameters, is_valid_sample
 from safe_rllib.shims.updates._torch import current_update, trainable_weights
 
 
 def _construct(wrapped: Original, distribution: Any, args: Args, kwargs: Kwargs) -> None:
-    """In a guarded update, leave out the checks that look only for NaN. That pays for the gradient check."""
-    if (
-        current_update.get() is None
-        or kwargs["validate_args"] is not None
-        or not _only_nan_fails(distribution)
-    ):
-        _check(wrapped, distribution, args, kwargs)
-    else:
+    if kwargs["validate_args"] is None and distribution._validate_args and has_valid_parameters(distribution):
         wrapped(**{**kwargs, "validate_args": False})
         del distribution._validate_args  # Its samples are still checked.
-
-
-def _only_nan_fails(distribution: Any) -> bool:
-    from torch.distributions import Categorical, Normal
-
-    kind, given = type(distribution), vars(distribution)
-    if kind is Normal:
-        return _least(given["scale"]) > 0
-    return kind is Categorical and ("logits" in given or _least(given["probs"]) >= 0)
-
-
-def _least(tensor: Any) -> float:
-    return float(tensor.detach().min()) if tensor.numel() else 1.0
+    else:
+        _check(wrapped, distribution, args, kwargs)
 
 
 def _validate_sample(wrapped: Original, distribution: Any, args: Args, kwargs: Kwargs) -> None:
-    if current_update.get() is None or not _only_nan_fails_in(kwargs["value"], distribution):
+    if not is_valid_sample(kwargs["value"], distribution):
         _check(wrapped, distribution, args, kwargs)
-
-
-def _only_nan_fails_in(sample: Any, distribution: Any) -> bool:
-    import torch
-
-    kind = type(distribution)
-    if kind is torch.distributions.Normal:
-        return torch.is_tensor(sample) and sample.shape == distribution.batch_shape
-    is_index = getattr(sample, "dtype", None) in (torch.int32, torch.int64) and sample.get_device() < 0
-    if kind is torch.distributions.Categorical and is_index and sample.shape == distribution.batch_shape:
-        indices = sample.numpy()
-        return bool(indices.min(initial=0) >= 0 and indices.max(initial=0) < distribution._num_events)
-    return False
 
 
 def _check(wrapped: Original, distribution: Any, args: Args, kwargs: Kwargs) -> None:

@@ -48,7 +48,9 @@ class Gate:
             self._passes = self.check.passes(self._policy._optimizers, final)
             self._statistics = _tensorflow.moving_statistics(tf.compat.v1.global_variables())
         build()  # Never run. It makes the optimizer's variables, which in a `cond` would get other names.
-        return tf.cond(self._passes, lambda: tf.group(build()), tf.no_op)
+        return tf.cond(
+            self._passes, lambda: tf.group([op for op in tree.flatten(build()) if op is not None]), tf.no_op
+        )
 
     def watch(self, session: Any, batch: Any) -> Any:
         """A stand-in for `session` that records the outcome of the update which it runs."""
@@ -62,7 +64,7 @@ class Gate:
             skip = None if passed else list(zip(self.check.names, squares.tolist()))
             if skip:
                 for variable, value in zip(self._statistics, saved):
-                    session.run(variable.initializer, {variable.initializer.inputs[1]: value})
+                    _tensorflow.load(session, variable, value)
             policy = self._policy
             _tensorflow.record(ledger_of(policy), policy_id_of(policy), skip, batch, self._weights)
             return results

@@ -1,0 +1,70 @@
+"""What only TensorFlow can show: Keras's moving statistics, loss scaling, and the names of variables."""
+
+import numpy as np
+import pytest
+from ray.rllib.models.tf.tf_modelv2 import TFModelV2
+
+from safe_rllib import safe_config
+
+import lab
+
+pytestmark = pytest.mark.skipif(lab.TORCH, reason="needs --framework=tf or tf2")
+old_stacks = pytest.mark.parametrize("stack", [stack for stack in lab.STACKS if "old" in stack])
+tf = lab.try_import_tf()[1]
+
+
+class Normalized(TFModelV2):
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        inputs = tf.keras.Input((2,))
+        hidden = tf.keras.layers.BatchNormalization()(inputs)
+        self.network = tf.keras.Model(inputs, [tf.keras.layers.Dense(size)(hidden) for size in (4, 1)])
+
+    def forward(self, input_dict, state, seq_lens):
+        logits, self.value = self.network(input_dict["obs"], training=True)
+        return logits, state
+
+    def value_function(self):
+        return self.value[:, 0]
+
+
+@pytest.mark.skipif(lab.FRAMEWORK != "tf2", reason="a static graph never runs Keras's updates")
+@old_stacks
+def test_moving_statistics_are_put_back(build, stack):
+    safe_config()
+    algorithm = build(lab.config(stack=stack, model={"custom_model": Normalized}))
+    policy, batch = algorithm.get_policy(), lab.sample(algorithm)
+    start = lab.flat(policy.model.network.non_trainable_variables)
+    policy.learn_on_batch(batch.copy())
+    assert not np.array_equal(start, lab.flat(policy.model.network.non_trainable_variables))
+
+    before = lab.weights(algorithm)
+    batch["obs"][0] = np.nan
+    policy.learn_on_batch(batch)
+    assert np.array_equal(before, lab.weights(algorithm))
+
+
+@pytest.mark.skipif(lab.FRAMEWORK != "tf2", reason="Keras's loss scaling needs eager mode")
+@old_stacks
+def test_routine_overflow_of_a_loss_scale_is_no_fault(build, warnings, stack):
+    safe_config()
+    algorithm = build(lab.config(stack=stack))
+    policy, batch, before = algorithm.get_policy(), lab.sample(algorithm), lab.weights(algorithm)
+    scaled = tf.keras.mixed_precision.LossScaleOptimizer(policy._optimizer, initial_scale=4)
+    policy._optimizer, policy._optimizers = scaled, [scaled]
+    batch["advantages"][0] = np.inf
+    for expected_scale, expected_warnings in ((2, 0), (1, 0), (1, 1)):
+        policy.learn_on_batch(batch.copy())
+        assert (float(scaled.loss_scale), len(warnings())) == (expected_scale, expected_warnings)
+    assert np.array_equal(before, lab.weights(algorithm))
+
+
+@pytest.mark.skipif(lab.FRAMEWORK != "tf", reason="only a static graph saves variables by name")
+def test_graph_has_the_same_variables_and_can_be_exported(build, tmp_path):
+    stock = build(lab.config()).get_policy()
+    guarded = build(safe_config(lab.config())).get_policy()
+    names = [list(policy.get_state()["_optimizer_variables"]) for policy in (stock, guarded)]
+    assert names[0] == names[1]
+    assert not [op for op in guarded.get_session().graph.get_operations() if "PyFunc" in op.type]
+    guarded.export_model(str(tmp_path / "model"))
+    assert list(tmp_path.glob("model/saved_model.pb"))
