@@ -1,7 +1,8 @@
 """Usage: python benchmarks/memory.py [ITERATIONS]
 
 Follows the memory that safe_rllib's own lines have allocated and not freed, over a run in which every
-fourth iteration is skipped, on each stack. Python's `tracemalloc` does the counting.
+fourth iteration has a NaN reward: caught at the env on the old stack, and at the update on the new.
+Python's `tracemalloc` does the counting.
 """
 
 import gc
@@ -38,7 +39,7 @@ def main(iterations: int) -> None:
             minibatch=50,
             epochs=1,
         )
-        algorithm, sizes = PPO(config), []
+        algorithm, sizes = PPO(safe_rllib.safe_config(config, disable=["env_values"] * new_stack)), []
         tracemalloc.start()
         for iteration in range(1, iterations + 1):
             result = algorithm.train()

@@ -66,7 +66,7 @@ def test(cell: Cell, wheel: Path) -> List[str]:
             except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
                 failures.append(f"==== Ray {cell.name}, {run}: {error}\n{error.output}")
                 outcome = "FAILED"
-            print(f"Ray {cell.name:7}{run:36}{time.monotonic() - start:4.0f} s  {outcome}", flush=True)
+            print(f"Ray {cell.name:7}{run[:30]:32}{time.monotonic() - start:4.0f} s  {outcome}", flush=True)
             if failures and run == "install":
                 break
     return failures

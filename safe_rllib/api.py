@@ -13,13 +13,23 @@ _registry = Registry(SHIMS)
 
 @overload
 def safe_config(
-    config: None = None, *, disable: Sequence[str] = ..., strict: bool = ..., patience: int = ...
+    config: None = None,
+    *,
+    disable: Sequence[str] = ...,
+    strict: bool = ...,
+    patience: int = ...,
+    on_divergence: str = ...,
 ) -> None: ...
 
 
 @overload
 def safe_config(
-    config: Config, *, disable: Sequence[str] = ..., strict: bool = ..., patience: int = ...
+    config: Config,
+    *,
+    disable: Sequence[str] = ...,
+    strict: bool = ...,
+    patience: int = ...,
+    on_divergence: str = ...,
 ) -> Config: ...
 
 
@@ -34,6 +44,7 @@ def safe_config(config: Optional[Config] = None, **chosen: Any) -> Optional[Conf
         disable: Names of shims to leave off; `status()` lists them.
         strict: Raise at the first fault that would otherwise be contained.
         patience: How many iterations in a row may lose most of their updates before the run stops.
+        on_divergence: "raise", or "rewind" to go back to earlier weights with a lower learning rate.
 
     Raises:
         SafeRLlibError: An option is invalid, or this Ray lacks something that a shim needs.

@@ -2,6 +2,7 @@
 
 import click
 
+from safe_rllib.demo.faults import FAULTS
 from safe_rllib.demo.race import race
 
 
@@ -11,7 +12,8 @@ def main() -> None:
 
 
 @main.command()
+@click.argument("fault", default="nan-gradient", type=click.Choice(list(FAULTS)))
 @click.option("--iterations", default=24, show_default=True, type=click.IntRange(min=1))
-def demo(iterations: int) -> None:
+def demo(fault: str, iterations: int) -> None:
     """Train one faulty job on stock RLlib and under safe_config(), side by side."""
-    race(iterations)
+    race(fault, iterations)

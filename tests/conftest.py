@@ -2,6 +2,7 @@ import logging
 import os
 import shutil
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,10 @@ def build(local_ray):
     yield build
     for algorithm in built:
         algorithm.stop()
+    # Many releases leave learner threads polling, which slows the tests that follow.
+    for thread in threading.enumerate():
+        if "Learner" in type(thread).__name__:
+            thread.stopped = True
 
 
 @pytest.fixture

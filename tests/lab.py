@@ -17,7 +17,7 @@ from ray.rllib.env.multi_agent_env import make_multi_agent
 from ray.rllib.policy.policy import PolicySpec
 from ray.rllib.utils.framework import try_import_tf
 
-from safe_rllib.core import releases
+from safe_rllib.core import carrier, releases
 from safe_rllib.demo import toy
 from safe_rllib.demo.toy import RAY, Chase, gym
 
@@ -34,6 +34,8 @@ NEW_STACKS = [stack for stack in STACKS if "new" in stack]
 
 WITHOUT_LIBRARY = Path(__file__).with_name("without_library")
 
+SAMPLERS = ["old", "new"] if RAY >= (2, 40) else ["old"]
+each_sampler = pytest.mark.parametrize("stack", SAMPLERS)
 each_stack = pytest.mark.parametrize("stack", STACKS)
 
 
@@ -83,7 +85,7 @@ _SETTINGS = {
 }
 
 
-def config(name="PPO", stack="old", fault=None, model=None, **settings):
+def config(name="PPO", stack="old", fault=None, model=None, disable=(), **settings):
     """A config whose iteration takes about 100 env steps and a few updates."""
     new = "new" in stack
     result = algorithm_class(name).get_default_config() if RAY >= (2, 2) else _default_config_object(name)
@@ -112,12 +114,22 @@ def config(name="PPO", stack="old", fault=None, model=None, **settings):
     if name in ("APPO", "IMPALA"):  # Their learner threads are asynchronous.
         common.update(min_time_s_per_iteration=0.3, learner_queue_timeout=3)
     toy.configure(result, new_stack=new, **{**common, **_SETTINGS.get(name, {}), **settings})
+    if isinstance(fault, BadRewards):
+        unguarded_env(result, *disable)
     model = {"fcnet_hiddens": [16], **(model or {})}
     if new and RAY >= (2, 40):
         result.rl_module(model_config=model)
     else:
         result.model.update(model)
     return result
+
+
+def unguarded_env(config, *more):
+    """Let bad env values through to the update. A plain string carries the option and installs nothing."""
+    config.extra_python_environs_for_worker = {
+        carrier.VARIABLE: carrier.encode({"disable": ["env_values", *more]})
+    }
+    return config
 
 
 def algorithm_class(name):

@@ -6,9 +6,12 @@ import pytest
 from safe_rllib import safe_config, uninstall
 
 import lab
-from lab import each_stack
 
-untraced_stacks = pytest.mark.parametrize("stack", [stack for stack in lab.STACKS if "traced" not in stack])
+STACKS = [
+    stack for stack in lab.STACKS if "old" in stack or lab.RAY >= (2, 6)
+]  # Learners were not saved before.
+each_stack = pytest.mark.parametrize("stack", STACKS)
+untraced_stacks = pytest.mark.parametrize("stack", [stack for stack in STACKS if "traced" not in stack])
 
 
 @untraced_stacks

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from safe_rllib import SafeRLlibError, safe_config, uninstall
-from safe_rllib.demo.toy import RAY, mean_return
+from safe_rllib.demo.toy import RAY, configure, mean_return
 
 import lab
 from lab import BadRewards, each_stack
@@ -19,7 +19,7 @@ MARK = 0.125  # A reward that makes the loss of `exploding` huge.
 def has_stack(name, stack):
     first_release = {"PPO": (2, 4), "APPO": (2, 7), "IMPALA": (2, 7), "DQN": (2, 40), "SAC": (2, 40)}
     if "old" in stack:
-        return name != "DQN" or RAY < (2, 43)  # Later releases cannot build it: see docs/guards.md.
+        return name != "DQN" or RAY < (2, 43)  # Later releases cannot build it: see docs/development.md.
     return first_release[name] <= RAY
 
 
@@ -48,7 +48,7 @@ def exploding(config):
                 {**loss, "total_loss": scaled(loss["total_loss"], batch)} if is_dict else scaled(loss, batch)
             )
 
-        config._learner_class = type("ExplodingLearner", (base,), {method: loss})
+        configure(config, new_stack=True, learner_class=type("ExplodingLearner", (base,), {method: loss}))
         return config.algo_class
 
     class ExplodingPPO(config.algo_class):
@@ -205,9 +205,9 @@ def kl_coeff(algorithm):
 @pytest.mark.parametrize("stack", [s for s in lab.STACKS if "old" in s or RAY >= (2, 5)])
 @pytest.mark.parametrize(("disable", "expected"), [([], 0.2), (["kl_coeff"], 0.05)])
 def test_kl_coeff_does_not_drift_in_a_stall(build, stack, disable, expected):
-    safe_config(disable=disable)
+    safe_config()
     fault = BadRewards(on=True)
-    algorithm = build(lab.config(stack=stack, fault=fault, kl_target=10.0))
+    algorithm = build(lab.config(stack=stack, fault=fault, kl_target=10.0, disable=disable))
     lab.train(algorithm, 2)
     assert kl_coeff(algorithm) == pytest.approx(expected)
     fault.on = False

@@ -111,7 +111,7 @@ def test_options_belong_to_their_config(build):
 @torch_only
 def test_disabling_for_one_config_leaves_the_others_guarded(build):
     fault = lab.BadRewards(on=True)
-    exposed = build(safe_config(lab.config(fault=fault), disable=["torch_policy_gradients"]))
+    exposed = build(safe_config(lab.config(fault=fault), disable=["env_values", "torch_policy_gradients"]))
     assert lab.skipped(build(lab.config(fault=fault)).train()) > 0
     with pytest.raises(Exception, match=r"Expected parameter loc"):
         exposed.train()

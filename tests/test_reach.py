@@ -11,7 +11,7 @@ from ray import air, tune
 
 from safe_rllib import SafeRLlibError, safe_config
 from safe_rllib.core import releases
-from safe_rllib.demo.toy import RAY
+from safe_rllib.demo.toy import RAY, configure
 
 import lab
 from lab import BadRewards
@@ -39,7 +39,7 @@ def look_inside_workers(algorithm):
 
 
 @torch_only
-@pytest.mark.parametrize("stack", lab.STACKS if RAY >= (2, 40) else ["old"])
+@pytest.mark.parametrize("stack", lab.SAMPLERS)
 def test_sampling_evaluation_and_restarted_workers(build, stack):
     config = lab.config(
         stack=stack, workers=1, evaluation_workers=1, evaluation_interval=100, restart_workers=True
@@ -78,8 +78,7 @@ def spoil_after_averaging(config):
                 ref: gradient * math.nan if self.spoils else gradient for ref, gradient in gradients.items()
             }
 
-    config._learner_class = OneBadLearner
-    return config
+    return configure(config, new_stack=True, learner_class=OneBadLearner)
 
 
 def learner_weights(learner):
@@ -113,8 +112,14 @@ def test_ddppo_workers_decide_alike(build):
         return observation, math.nan if env.env_config.worker_index == 1 else reward
 
     safe_config()
-    settings = {"workers": 2, "num_gpus_per_worker": 0, "train_batch_size": -1, "minibatch": 50, "epochs": 1}
-    algorithm = build(lab.config("DDPPO", fault=first_worker_only, **settings))
+    settings = {
+        "workers": 2,
+        "num_gpus_per_worker": 0,
+        "train_batch_size": -1 if RAY < (2, 2) else 100,
+        "minibatch": 50,
+        "epochs": 1,
+    }
+    algorithm = build(lab.unguarded_env(lab.config("DDPPO", fault=first_worker_only, **settings)))
     assert lab.skipped(lab.train(algorithm, 2)) > 0
     one, other = algorithm.workers.foreach_worker(lambda worker: lab.flat(worker.get_weights()))[1:]
     assert np.isfinite(one).all() and np.array_equal(one, other)
@@ -154,7 +159,7 @@ def test_tuner_restored_in_a_fresh_process(local_ray, tmp_path):
         return observation, math.nan
 
     safe_config()
-    config = lab.config(stack=lab.STACKS[-1], fault=fault)
+    config = lab.unguarded_env(lab.config(stack=lab.STACKS[-1], fault=fault))
     assert tuner(config.algo_class, tmp_path, param_space=config.to_dict()).fit().errors
     gate.touch()
     assert lab.run_job("resume_tuner", tmp_path / "run")["skipped_updates"] >= 8

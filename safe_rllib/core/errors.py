@@ -17,5 +17,23 @@ class TrainingError(SafeRLlibError):
     """A fault in training persists, or happened under `strict=True`."""
 
 
+class StallError(TrainingError):
+    """Most of a policy's updates are being skipped."""
+
+
+class SamplingError(SafeRLlibError):
+    """The workers or their envs cannot supply data to train on."""
+
+
+class ConfigError(SafeRLlibError, ValueError):
+    """The algorithm's settings cannot work."""
+
+
 class ActionError(TrainingError, ValueError):
     """A policy's outputs give no valid action. It is a `ValueError`, like the error that it explains."""
+
+    ADVICE = (
+        "Likely cause: weights that are NaN or have diverged, or observations of huge scale.\n"
+        "Next step: restore an earlier checkpoint and lower the learning rate (lr), "
+        "or rescale the observations with a MeanStdFilter."
+    )

@@ -3,11 +3,12 @@
 import contextlib
 import threading
 from collections import defaultdict
-from typing import Any, Callable, DefaultDict, Dict, Iterator, Optional
+from typing import Any, Callable, DefaultDict, Dict, Iterator, List, NamedTuple, Optional
 
 from safe_rllib.core import carrier, options, releases
+from safe_rllib.core.errors import SafeRLlibError
 from safe_rllib.core.options import Options
-from safe_rllib.core.verdict import Fault, Judge, Tally
+from safe_rllib.core.verdict import BAD_STEP_ALLOWANCE, EnvTally, Episode, Fault, Judge, Tally
 
 _LEDGER = "_safe_rllib_ledger"
 _POLICY_ID = "_safe_rllib_policy_id"
@@ -18,10 +19,19 @@ _UPDATES_PER_ROUND = 20
 _lock = threading.Lock()
 
 
+class Report(NamedTuple):
+    """What one process has recorded since its last report."""
+
+    updates: Dict[str, Tally]
+    envs: EnvTally
+    open_episodes: List[Episode]
+    failure: Optional[SafeRLlibError]
+
+
 class Ledger:
     """One algorithm's record in one process.
 
-    An error raised in a learner thread or a remote Learner would hang the run or be swallowed.
+    An error raised in a learner thread or an actor would hang the run or be swallowed.
     So faults are only recorded there, and judged in the thread that runs the algorithm.
     """
 
@@ -30,6 +40,10 @@ class Ledger:
         self.judge = Judge(options)
         self.lifetime: DefaultDict[str, Tally] = defaultdict(Tally)
         self.in_iteration = False
+        self.algorithm: Callable[[], Any] = lambda: None  # A weak reference, in the algorithm's process.
+        self.envs = EnvTally()
+        self.open_episodes: Dict[Any, Episode] = {}  # Of the worker that samples for training.
+        self.failure: Optional[SafeRLlibError] = None
         self._open: DefaultDict[str, Tally] = defaultdict(Tally)
         self._is_collected = False
         self._collecting_thread: Optional[int] = None
@@ -47,18 +61,40 @@ class Ledger:
         fault = known if known and known.rank == 0 else diagnose()
         self._record(policy_id, Tally(updates=1, skips=1, fault=fault))
 
+    def bad_env_step(self, description: str) -> None:
+        self.envs.add(EnvTally(bad_steps=1, first_bad=description))
+        # A batch of little but bad steps is not worth finishing.
+        is_hopeless = self.envs.bad_steps > max(2 * BAD_STEP_ALLOWANCE, self.envs.steps / 2)
+        if self._may_raise() and (self.options.strict or is_hopeless or not self.in_iteration):
+            envs, self.envs = self.envs, EnvTally()
+            self.judge.review_envs(envs)
+
+    def fail(self, error: SafeRLlibError) -> None:
+        """Stop the run: at once if this thread can, and otherwise as soon as the algorithm looks."""
+        if self._may_raise():
+            raise error
+        self.failure = self.failure or error
+
+    def report(self) -> Report:
+        envs, self.envs = self.envs, EnvTally()
+        failure, self.failure = self.failure, None
+        return Report(self.drain(), envs, list(self.open_episodes.values()), failure)
+
     def drain(self) -> Dict[str, Tally]:
-        """What was recorded since the last call, by policy."""
+        """The updates since the last call, by policy."""
         with _lock:
             tallies, self._open = self._open, defaultdict(Tally)
         return dict(tallies)
+
+    def _may_raise(self) -> bool:
+        return not self._is_collected or self._collecting_thread == threading.get_ident()
 
     def _record(self, policy_id: str, event: Tally) -> None:
         with _lock:
             self.lifetime[policy_id].add(event)
             tally = self._open[policy_id]
             tally.add(event)
-        if self._is_collected and self._collecting_thread != threading.get_ident():
+        if not self._may_raise():
             return
         if event.fault and self.options.strict:
             self.judge.review(self.drain())
@@ -70,7 +106,7 @@ class Ledger:
 
 
 def assign(owner: Any, ledger: Ledger, policy_id: Optional[str] = None) -> None:
-    """Make `ledger` that of an algorithm, policy, Learner or thread."""
+    """Make `ledger` that of an algorithm, or of one of its parts or threads."""
     vars(owner).update({_LEDGER: ledger, _POLICY_ID: policy_id})
 
 

@@ -84,7 +84,8 @@ class View:
     """Stands in for `target` in one call, with some attributes replaced. Other threads see no change."""
 
     def __init__(self, target: Any, **replaced: Any) -> None:
-        vars(self).update(replaced, _viewed=target)
+        # The copy only saves the slow way through `__getattr__`.
+        self.__dict__ = {**getattr(target, "__dict__", {}), **replaced, "_viewed": target}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._viewed, name)

@@ -21,6 +21,22 @@ _REMOTE_WORKERS = {
     (2, 2): lambda group: group._WorkerSet__worker_manager.actors().values(),
     (2, 21): lambda group: group._worker_manager.actors().values(),
 }
+_RESTORE_WORKERS = {
+    (2, 2): lambda algorithm, group: algorithm.restore_workers(group),
+    (2, 42): lambda algorithm, group: algorithm.restore_env_runners(group),
+    (2, 47): lambda algorithm, group: _restore_and_tell_callbacks(algorithm, group),
+}
+_THREADS_LEARNER = {
+    (2, 31): lambda thread: thread._update_method.__self__,
+    (2, 43): lambda thread: thread.learner,
+}
+_WEIGHT_SOURCE = {(2, 4): "from_worker_or_trainer", (2, 6): "from_worker_or_learner_group"}
+_SAMPLER_WEIGHTS: Dict[Release, Dict[str, bool]] = {(2, 4): {}, (2, 20): {"inference_only": True}}
+_SETTINGS = {
+    "ignored_horizon": {(2, 0): "", (2, 3): "horizon"},
+    "minibatch_size": {(2, 0): "sgd_minibatch_size", (2, 38): "minibatch_size"},
+    "restore_timeout": {(2, 2): "worker_restore_timeout_s", (2, 20): "env_runner_restore_timeout_s"},
+}
 _PARAMETER_REFS = {(2, 4): "_optim_to_param", (2, 5): "_optimizer_parameters"}
 _MODULE_POSTPROCESSING = {(2, 4): (), (2, 6): ("postprocess_gradients_for_module",)}
 _MODULE_OPTIMIZERS = {
@@ -60,19 +76,48 @@ def config_of(owner: Any) -> Any:
     return getattr(owner, "config", None) or getattr(owner, "policy_config", None)
 
 
-def _worker_groups(algorithm: Any) -> List[Any]:
+def worker_groups(algorithm: Any) -> List[Any]:
     """The sampling and evaluation groups. Some algorithms have none, and ES has a plain list."""
     groups = (vars(algorithm).get(name) for name in _current(_WORKER_GROUPS))
     return [group for group in groups if _current(_LOCAL_WORKER) in getattr(group, "__dict__", ())]
 
 
 def local_workers(algorithm: Any) -> List[Any]:
-    workers = (getattr(group, _current(_LOCAL_WORKER)) for group in _worker_groups(algorithm))
+    workers = (getattr(group, _current(_LOCAL_WORKER)) for group in worker_groups(algorithm))
     return [worker for worker in workers if worker is not None]
 
 
 def remote_workers(algorithm: Any) -> List[Any]:
-    return [actor for group in _worker_groups(algorithm) for actor in _current(_REMOTE_WORKERS)(group)]
+    return [actor for group in worker_groups(algorithm) for actor in actors_of(group)]
+
+
+def actors_of(group: Any) -> List[Any]:
+    return list(_current(_REMOTE_WORKERS)(group))
+
+
+def restore_workers(algorithm: Any, group: Any) -> None:
+    """Have the algorithm take restarted workers back into service, with its weights."""
+    _current(_RESTORE_WORKERS)(algorithm, group)
+
+
+def _restore_and_tell_callbacks(algorithm: Any, group: Any) -> None:
+    restored = algorithm.restore_env_runners(group)
+    if restored:
+        algorithm._make_on_env_runners_recreated_callbacks(
+            config=algorithm.config, env_runner_group=group, restored_env_runner_indices=restored
+        )
+
+
+def sync_weights(algorithm: Any) -> None:
+    """Send the weights that are being trained to the sampling workers."""
+    learners = vars(algorithm).get("learner_group")
+    source = {} if learners is None else {_current(_WEIGHT_SOURCE): learners, **_current(_SAMPLER_WEIGHTS)}
+    worker_groups(algorithm)[0].sync_weights(**source)
+
+
+def setting(config: Any, name: str) -> Any:
+    """A setting that Ray has renamed, or `None` where this release or algorithm lacks it."""
+    return config.get(_current(_SETTINGS[name]), None)
 
 
 def local_learners(algorithm: Any) -> List[Any]:
@@ -83,14 +128,32 @@ def local_learners(algorithm: Any) -> List[Any]:
 def remote_learners(algorithm: Any) -> List[Any]:
     """The actors that update weights, in the order of their ranks. In DDPPO those are the workers."""
     if "keep_local_weights_in_sync" in algorithm.config:
-        return list(_current(_REMOTE_WORKERS)(_worker_groups(algorithm)[0]))
+        return actors_of(worker_groups(algorithm)[0])
     return list(getattr(vars(algorithm).get("learner_group"), "_workers", None) or ())
+
+
+def served_by(learner_thread: Any) -> Any:
+    """The worker or Learner whose updates this thread runs."""
+    return vars(learner_thread).get("local_worker") or _current(_THREADS_LEARNER)(learner_thread)
 
 
 def loaded_policies(worker: Any) -> Dict[str, Any]:
     """A worker's policies by id, without loading those that it has stashed away."""
     policy_map = vars(worker).get("policy_map")
     return {} if policy_map is None else dict(policy_map.cache)
+
+
+def observation_spaces(algorithm: Any) -> List[Any]:
+    policies = [policy for worker in local_workers(algorithm) for policy in loaded_policies(worker).values()]
+    by_module = (
+        vars(algorithm).get("spaces") or {}
+    )  # Besides the modules, it lists the vector env as "__env__".
+    spaces = [pair[0] for name, pair in by_module.items() if name != "__env__"]
+    return [policy.observation_space for policy in policies] or spaces
+
+
+def modules(learner: Any) -> Dict[str, Any]:
+    return {module_id: learner.module[module_id] for module_id in learner.module.keys()}  # noqa: SIM118
 
 
 def module_optimizers(learner: Any) -> Dict[str, List[Any]]:

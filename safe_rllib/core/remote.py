@@ -7,10 +7,7 @@ from typing import Any, Callable, Dict, List, Sequence, Union
 
 from safe_rllib.core import carrier, options, releases
 from safe_rllib.core.errors import InstallError
-from safe_rllib.core.ledger import assign, ledger_of
-from safe_rllib.core.verdict import Tally
-
-Report = Dict[str, Tally]
+from safe_rllib.core.ledger import Report, assign, ledger_of
 
 
 def importer() -> Callable[[str], Any]:
@@ -44,7 +41,7 @@ def answer(host: Any, text: str) -> Report:
     ledger.collect_from(None)
     for policy_id, policy in releases.loaded_policies(host).items():
         assign(policy, ledger, policy_id)
-    return ledger.drain()
+    return ledger.report()
 
 
 class Roll:
@@ -61,10 +58,9 @@ class Roll:
         import ray
 
         question = self._question()
-        for actor in actors:
-            if actor not in self._pending:
-                self._pending[actor] = actor.apply.remote(question)
-        awaited = [self._pending[actor] for actor in actors]
+        asked = {actor: actor.apply.remote(question) for actor in actors if actor not in self._pending}
+        self._pending.update(asked)
+        awaited = list(asked.values())  # An actor that kept us waiting last time does not do so again.
         ray.wait(awaited, num_returns=len(awaited), timeout=timeout)
         futures: List[Any] = list(self._pending.values())
         ready = set(ray.wait(futures, num_returns=len(futures), timeout=0)[0])
@@ -73,8 +69,10 @@ class Roll:
         for actor in [actor for actor, future in self._pending.items() if future in ready]:
             try:
                 report = ray.get(self._pending.pop(actor))
-            except ray.exceptions.RayActorError:
-                continue  # RLlib's own fault tolerance finds and reports a dead actor.
+            except ray.exceptions.RayTaskError:
+                raise
+            except ray.exceptions.RayError:
+                continue  # The actor has died, which RLlib's fault tolerance finds out for itself.
             if isinstance(report, str):
                 raise InstallError(report)
             reports[actor] = report

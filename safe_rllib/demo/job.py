@@ -1,17 +1,16 @@
 """The faulty job of the demo. It runs in a process of its own, and reports through a pipe."""
 
 import logging
-import math
 import os
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, Tuple
+from typing import Any, Dict, Iterator, NamedTuple
 
-STORY = "PPO learns to point at a target. About once in 1,800 steps, the env returns a NaN reward."
+from safe_rllib.demo.faults import BATCH, FAULTS
 
 
 class Progress(NamedTuple):
     mean_return: float
-    skipped_updates: int
+    counters: Dict[str, float]
 
 
 class Crash(NamedTuple):
@@ -20,10 +19,6 @@ class Crash(NamedTuple):
 
 class Log(NamedTuple):
     message: str
-
-
-def rare_nan_reward(env: Any, observation: Any, reward: float) -> Tuple[Any, float]:
-    return observation, math.nan if env.total_steps % 1800 == 1500 else reward
 
 
 class _PipeHandler(logging.Handler):
@@ -35,7 +30,7 @@ class _PipeHandler(logging.Handler):
         self._pipe.send(Log(record.getMessage()))
 
 
-def run(pipe: Connection, guarded: bool, iterations: int, folder: str) -> None:
+def run(pipe: Connection, fault: str, guarded: bool, iterations: int, folder: str) -> None:
     """Train, sending a `Progress` after each iteration. RLlib's output and files go to `folder`."""
     os.environ.update(HOME=folder, OMP_NUM_THREADS="1", RLLIB_TEST_NO_TF_IMPORT="1")
     os.environ.update(RAY_ADDRESS="local", RAY_USAGE_STATS_ENABLED="0")  # Never join a running cluster.
@@ -46,37 +41,42 @@ def run(pipe: Connection, guarded: bool, iterations: int, folder: str) -> None:
     import ray
 
     try:
-        _train(pipe, guarded, iterations)
+        chosen = FAULTS[fault]
+        for progress in train(guarded, iterations, chosen.settings, chosen.spoil):
+            pipe.send(progress)
     except Exception as error:  # noqa: BLE001 - how the job dies is what the demo shows.
         pipe.send(Crash(f"{type(error).__name__}: {error}"))
     finally:
         ray.shutdown()
 
 
-def _train(pipe: Connection, guarded: bool, iterations: int) -> None:
+def train(guarded: bool, iterations: int, settings: Dict[str, Any], spoil: Any = None) -> Iterator[Progress]:
     from ray.rllib.algorithms.ppo import PPO, PPOConfig
 
     from safe_rllib import safe_config
     from safe_rllib.demo import toy
 
-    config = toy.configure(
-        PPOConfig().framework("torch"),
-        new_stack=False,  # The stack that every release has.
-        env=toy.Chase,
-        env_config={"fault": rare_nan_reward},
-        workers=0,
-        seed=0,
-        gamma=0.0,
-        lr=0.002,
-        train_batch_size=400,
-        rollout_fragment_length=400,
-        minibatch=100,
-        epochs=6,
-        metrics_num_episodes_for_smoothing=1,
+    healthy = {
+        "env": toy.Chase,
+        "workers": 0,
+        "seed": 0,
+        "gamma": 0.0,
+        "lr": 0.002,
+        "minibatch": 100,
+        "epochs": 6,
+    }
+    healthy.update(
+        train_batch_size=BATCH, rollout_fragment_length=BATCH, metrics_num_episodes_for_smoothing=1
     )
+    # The old stack, which every release has.
+    config = toy.configure(PPOConfig().framework("torch"), new_stack=False, **{**healthy, **settings})
     config.model["fcnet_hiddens"] = [32]
     algorithm = PPO(safe_config(config) if guarded else config)
-    for _ in range(iterations):
-        result = algorithm.train()
-        pipe.send(Progress(toy.mean_return(result), result.get("safe_rllib", {}).get("skipped_updates", 0)))
-    algorithm.stop()
+    if spoil is not None:
+        spoil(algorithm)
+    try:
+        for _ in range(iterations):
+            result = algorithm.train()
+            yield Progress(toy.mean_return(result), result.get("safe_rllib", {}))
+    finally:
+        algorithm.stop()

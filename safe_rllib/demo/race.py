@@ -5,11 +5,12 @@ import math
 import multiprocessing
 import tempfile
 import textwrap
-from typing import List, Optional
+from typing import Dict, List, Optional
 
 import click
 
 from safe_rllib.demo import job
+from safe_rllib.demo.faults import FAULTS
 
 _COLUMN = 38
 _BAR = 20
@@ -20,16 +21,16 @@ _SECONDS_PER_ITERATION = 300  # The first includes importing Ray and torch from 
 class Runner:
     """One of the two jobs."""
 
-    def __init__(self, name: str, guarded: bool, iterations: int, parent: str) -> None:
+    def __init__(self, name: str, fault: str, guarded: bool, iterations: int, parent: str) -> None:
         folder = tempfile.mkdtemp(dir=parent)
         self.name = name
         self.returns: List[float] = []
         self.logs: List[str] = []
         self.crash: Optional[str] = None
-        self._skipped = 0
+        self._counters: Dict[str, float] = {}
         context = multiprocessing.get_context("spawn")
         self._pipe, their_end = context.Pipe(duplex=False)
-        self._process = context.Process(target=job.run, args=(their_end, guarded, iterations, folder))
+        self._process = context.Process(target=job.run, args=(their_end, fault, guarded, iterations, folder))
         self._process.start()
         their_end.close()
 
@@ -46,9 +47,10 @@ class Runner:
             return "CRASHED"
         assert isinstance(event, job.Progress)
         self.returns.append(event.mean_return)
-        skipped, self._skipped = event.skipped_updates - self._skipped, event.skipped_updates
+        self._counters = event.counters
         if math.isnan(event.mean_return):
-            return "   nan" + (f"  {skipped} updates skipped" if skipped else "")
+            so_far = event.counters.get("open_episode_return_mean")
+            return "   nan" + ("" if so_far is None else f"  open episode so far: {so_far:.0f}")
         length = round(_BAR * max(0.0, 1 - event.mean_return / _WORST_RETURN))
         return f"{event.mean_return:6.2f}  {'#' * length}"
 
@@ -58,7 +60,10 @@ class Runner:
             return f"{self.name} died in iteration {len(self.returns) + 1}:\n  {cause}"
         returns = [value for value in self.returns if not math.isnan(value)]
         change = f"from {returns[0]:.2f} to {returns[-1]:.2f}" if returns else "nowhere"
-        text = f"{self.name} finished. Its return went {change}, and it skipped {self._skipped} updates."
+        counts = [
+            f"{name}: {count}" for name, count in self._counters.items() if count and "mean" not in name
+        ]
+        text = " ".join([f"{self.name} finished. Its return went {change}.", *counts])
         return "\n".join([text, *(textwrap.indent(log, "  ") for log in self.logs)])
 
     def stop(self) -> None:
@@ -74,13 +79,14 @@ class Runner:
             return job.Crash("Its process ended without a word.")
 
 
-def race(iterations: int) -> None:
+def race(fault: str, iterations: int) -> None:
     if importlib.util.find_spec("torch") is None:
         raise click.ClickException("The demo trains with torch. Install it with `pip install torch`.")
-    click.echo(f"{job.STORY}\nThe mean return is shown; 0 is perfect. Starting both jobs...\n")
+    click.echo(f"PPO learns to point at a target. {FAULTS[fault].story}")
+    click.echo("The mean return is shown; 0 is perfect. Starting both jobs...\n")
     with tempfile.TemporaryDirectory() as folder:
-        stock = Runner("Stock RLlib", False, iterations, folder)
-        guarded = Runner("With safe_config()", True, iterations, folder)
+        stock = Runner("Stock RLlib", fault, False, iterations, folder)
+        guarded = Runner("With safe_config()", fault, True, iterations, folder)
         try:
             click.echo(f"{'':9}{stock.name:{_COLUMN}}{guarded.name}")
             for iteration in range(1, iterations + 1):

@@ -24,8 +24,11 @@ _RENAMED = {
         "recreate_failed_env_runners",
         "recreate_failed_workers",
     ),
+    "restart_delay": ("delay_between_env_runner_restarts_s", "delay_between_worker_restarts_s"),
+    "most_restarts": ("max_num_env_runner_restarts", "max_num_worker_restarts"),
     "envs": ("num_envs_per_env_runner", "num_envs_per_worker"),
     "learners": ("num_learners", "num_learner_workers"),
+    "learner_class": ("_learner_class", "learner_class"),
     "minibatch": ("sgd_minibatch_size", "minibatch_size"),
     "epochs": ("num_epochs", "num_sgd_iter"),
 }

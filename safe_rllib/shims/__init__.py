@@ -1,10 +1,21 @@
 """Every shim, in the order in which they are applied."""
 
 from safe_rllib.shims.runs import delivery, supervision
+from safe_rllib.shims.sampling import (
+    batch_settings,
+    empty_batches,
+    env_values,
+    episode_metrics,
+    learner_threads,
+    pbt_ranking,
+    short_batches,
+    worker_recovery,
+)
 from safe_rllib.shims.updates import (
     distribution_checks,
     kl_coeff,
     replay_priorities,
+    rewind,
     stats_merge,
     tf_eager_gradients,
     tf_graph_gradients,
@@ -25,4 +36,13 @@ SHIMS = (
     tf_learner_gradients.SHIM,
     kl_coeff.SHIM,
     replay_priorities.SHIM,
+    rewind.SHIM,
+    env_values.SHIM,
+    worker_recovery.SHIM,
+    empty_batches.SHIM,
+    learner_threads.SHIM,
+    batch_settings.SHIM,
+    short_batches.SHIM,
+    episode_metrics.SHIM,
+    pbt_ranking.SHIM,
 )

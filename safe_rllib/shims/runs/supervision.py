@@ -4,73 +4,119 @@ Symptom: a run in which every update is dropped looks healthy, and learns nothin
 Cause: guards act in threads and processes that cannot stop the run. The algorithm's own step can.
 """
 
+import itertools
 import logging
 import threading
+import traceback
+import weakref
 from collections import defaultdict
-from typing import Any, DefaultDict, Dict, Optional
+from typing import Any, DefaultDict, Dict, List, Optional
 
 from safe_rllib.core import carrier, options, releases
-from safe_rllib.core.errors import InstallError, TrainingError
+from safe_rllib.core.errors import ActionError, InstallError
 from safe_rllib.core.ledger import Ledger, assign, in_this_thread
 from safe_rllib.core.patcher import Args, Kwargs, Original, intercept
 from safe_rllib.core.remote import Roll
 from safe_rllib.core.shim import Shim, Target
-from safe_rllib.core.verdict import Tally
+from safe_rllib.core.verdict import Episode, Tally
 
 logger = logging.getLogger("safe_rllib")
 
 KEY = "safe_rllib"
 _RUN = "_safe_rllib_run"
 
-_SECONDS_FOR_IDLE_ACTORS = 60.0
-# The Learners of APPO and IMPALA are never idle, and waiting for them would starve them of batches.
+_SECONDS_FOR_NEW_ACTORS = 60.0
+_SECONDS_FOR_IDLE_ACTORS = 5.0
+# The actors of APPO and IMPALA are never idle, and waiting for them would starve them of work.
 _SECONDS_FOR_BUSY_ACTORS = 0.05
+
+_TORCH_CANNOT_ACT = (
+    "Expected parameter",
+    "normal expects all elements of std",
+    "probability tensor contains",
+)
 
 
 class Run:
-    """The supervisor of one algorithm. It holds no reference to the algorithm, which owns it."""
+    """The supervisor of one algorithm. It holds only a weak reference to the algorithm, which owns it."""
 
     def __init__(self, config: Any) -> None:
         chosen = {**options.defaults, **carrier.read(config)}
         self.ledger = Ledger(options.resolve(chosen))
         self._roll = Roll(carrier.encode(chosen))
+        self._remote_episodes: Dict[Any, List[Episode]] = {}
 
     def check_actors(self, algorithm: Any) -> None:
-        actors = {*releases.remote_workers(algorithm), *releases.remote_learners(algorithm)}
-        self._roll.call(list(actors), _SECONDS_FOR_IDLE_ACTORS)
+        self._roll.call(_actors(algorithm), _SECONDS_FOR_NEW_ACTORS)
 
     def enlist(self, algorithm: Any) -> None:
-        """Have everything that learns in this process record in our ledger, from whichever thread."""
+        """Have all that samples or learns in this process record in our ledger, from any thread."""
         self.ledger.collect_from(threading.get_ident())
+        self.ledger.algorithm = weakref.ref(algorithm)
         threads = [part for part in vars(algorithm).values() if isinstance(part, threading.Thread)]
-        for owner in (algorithm, *threads, *releases.local_learners(algorithm)):
+        workers, groups = releases.local_workers(algorithm), releases.worker_groups(algorithm)
+        for owner in (algorithm, *threads, *groups, *workers, *releases.local_learners(algorithm)):
             assign(owner, self.ledger)
-        for worker in releases.local_workers(algorithm):
+        for worker in workers:
             for policy_id, policy in releases.loaded_policies(worker).items():
                 assign(policy, self.ledger, policy_id)
 
     def settle(self, algorithm: Any) -> None:
         """Judge the iteration that has just ended."""
-        tallies: DefaultDict[str, Tally] = defaultdict(Tally, self.ledger.drain())
-        learners = releases.remote_learners(algorithm)
+        actors, judge = _actors(algorithm), self.ledger.judge
         is_asynchronous = "learner_queue_size" in algorithm.config
-        timeout = _SECONDS_FOR_BUSY_ACTORS if is_asynchronous else _SECONDS_FOR_IDLE_ACTORS
-        for actor, report in self._roll.call(learners, timeout).items():
-            for policy_id, tally in report.items():
+        remote = self._roll.call(
+            actors, _SECONDS_FOR_BUSY_ACTORS if is_asynchronous else _SECONDS_FOR_IDLE_ACTORS
+        )
+        local = self.ledger.report()
+
+        updates: DefaultDict[str, Tally] = defaultdict(Tally, local.updates)
+        envs, followers = local.envs, set(releases.remote_learners(algorithm)[1:])
+        for actor, report in remote.items():
+            envs.add(report.envs)
+            self._remote_episodes[actor] = report.open_episodes
+            for policy_id, tally in report.updates.items():
                 # All Learners skip an update together, but only one of them may hold the bad row.
-                tallies[policy_id].add(tally if actor in learners[:1] else Tally(fault=tally.fault))
-        self.ledger.judge.review(tallies)
+                updates[policy_id].add(Tally(fault=tally.fault) if actor in followers else tally)
+        self._remote_episodes = {actor: self._remote_episodes.get(actor, []) for actor in actors}
+        judge.open_episodes = list(itertools.chain(local.open_episodes, *self._remote_episodes.values()))
+
+        judge.review(updates)
+        for report in (local, *remote.values()):
+            if report.failure is not None:
+                self._blame_earlier_fault(report.failure)
+                raise report.failure
+        judge.review_envs(envs)
 
     def explain(self, algorithm: Any, error: Exception) -> None:
-        """Raise the real cause, if `error` is how torch reports a network that a known fault has ruined."""
-        if "Expected parameter" not in str(error):
-            return
-        self.settle(algorithm)
-        for policy_id, fault in self.ledger.judge.recent_faults.items():
-            raise TrainingError(
-                f"The outputs of a policy are no longer a valid action distribution. Before that, updates "
-                f"of policy {policy_id!r} were skipped: {fault.description}\nNo bad update was applied."
+        """Raise the real cause, if `error` is that a policy cannot act, or follows another failure."""
+        if self.ledger.failure not in (None, error):
+            self.settle(algorithm)
+        if _cannot_act(error):
+            self.settle(algorithm)
+            self._blame_earlier_fault(error)
+            was_sampling = any(frame.name == "sample" for frame in traceback.extract_tb(error.__traceback__))
+            if was_sampling and not isinstance(error, ActionError):
+                raise ActionError(
+                    f"The model's outputs give no action: {error}\n{ActionError.ADVICE}"
+                ) from error
+
+    def _blame_earlier_fault(self, error: Exception) -> None:
+        faults = self.ledger.judge.recent_faults
+        if faults and _cannot_act(error):
+            policy_id, fault = next(iter(faults.items()))
+            raise ActionError(
+                f"The outputs of a policy no longer give valid actions. Before that, updates of policy "
+                f"{policy_id!r} were skipped: {fault.description}\nNo bad update was applied."
             ) from error
+
+
+def _cannot_act(error: Exception) -> bool:
+    return isinstance(error, ActionError) or any(words in str(error) for words in _TORCH_CANNOT_ACT)
+
+
+def _actors(algorithm: Any) -> List[Any]:
+    return list({*releases.remote_workers(algorithm), *releases.remote_learners(algorithm)})
 
 
 def _run_of(algorithm: Any) -> Optional[Run]:
@@ -113,7 +159,7 @@ def _step(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Any:
     finally:
         run.ledger.in_iteration = False
     run.settle(algorithm)
-    result[KEY] = dict(run.ledger.judge.counters)
+    result[KEY] = run.ledger.judge.summary()
     return result
 
 

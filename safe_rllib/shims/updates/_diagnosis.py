@@ -36,8 +36,12 @@ def find_cause(batch: Any, weights: Arrays) -> Fault:
     weights = {name: _as_array(weight) for name, weight in weights.items()}
     # Each of these can bring about those after it. The last two say nothing of the root.
     causes = (_bad_input, _huge_observations, _diverged_network, _extreme_log_std, _bad_derived_field, _loss)
-    found = (find(fields, weights) for find in causes)
-    return next(Fault(text, rank, rank < len(causes) - 2) for rank, text in enumerate(found) if text)
+    found = ((find, find(fields, weights)) for find in causes)
+    find, text = next((find, text) for find, text in found if text)
+    rank = causes.index(find)
+    return Fault(
+        text, rank, rank < len(causes) - 2, is_in_weights=find in (_diverged_network, _extreme_log_std)
+    )
 
 
 def _symptom(squared_norms: Sequence[Tuple[str, float]]) -> str:

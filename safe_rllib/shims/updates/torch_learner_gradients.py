@@ -133,7 +133,7 @@ def _squared_norms(gradients: Sequence[Optional[Any]], learner: Any) -> List[flo
 
 def _networks(learner: Any) -> Dict[str, Any]:
     """The Learner's torch modules. A heuristic one is no network."""
-    modules = {module_id: learner.module[module_id] for module_id in learner.module.keys()}  # noqa: SIM118
+    modules = releases.modules(learner)
     return {module_id: module for module_id, module in modules.items() if hasattr(module, "named_parameters")}
 
 

@@ -1,0 +1,1 @@
+"""Shims on sampling and on the batches that it yields."""
