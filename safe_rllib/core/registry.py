@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import threading
-from typing import Any, Dict, List, NamedTuple, Sequence
+from typing import Any, Dict, List, NamedTuple, Sequence, Set
 
 from safe_rllib.core import releases
 from safe_rllib.core.errors import InstallError
@@ -28,12 +28,14 @@ class Registry:
         self._lock = threading.RLock()
         self._patches = contextlib.ExitStack()
         self._statuses: Dict[str, Status] = {}
+        self._ever_disabled: Set[str] = set()
         self.optional_names = [shim.name for shim in shims if not shim.required]
 
     def install(self, options: Options) -> None:
         """Apply what `options` asks for and is not yet in place. If that raises, nothing has changed."""
         if releases.installed() < releases.OLDEST:
             raise InstallError(f"safe_rllib needs Ray 2.0 or newer, not {_ray()}.")
+        self._ever_disabled.update(options.disable)
         with self._lock, contextlib.ExitStack() as patches:
             statuses = {
                 shim.name: self._apply(shim, patches)
@@ -83,20 +85,19 @@ class Registry:
                 f"RLlib may have been modified, or be too new for this safe_rllib.{way_out}"
             ) from error
         for target, function in zip(targets, functions):
-            wrapper = target.wrapper if shim.required else _unless_disabled(shim.name, target.wrapper)
+            wrapper = target.wrapper if shim.required else self._unless_disabled(shim.name, target.wrapper)
             patches.callback(patch(function, wrapper, is_method=target.is_method))
         return Status(APPLIED, shim.summary)
 
+    def _unless_disabled(self, name: str, wrapper: Wrapper) -> Wrapper:
+        """Patches are process-wide, but each algorithm has its own options."""
 
-def _unless_disabled(name: str, wrapper: Wrapper) -> Wrapper:
-    """Patches are process-wide, but each algorithm has its own options."""
+        def switch(wrapped: Original, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+            if name in self._ever_disabled and name in options_of(instance).disable:
+                return wrapped(*args, **kwargs)
+            return wrapper(wrapped, instance, args, kwargs)
 
-    def switch(wrapped: Original, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        if name in options_of(instance).disable:
-            return wrapped(*args, **kwargs)
-        return wrapper(wrapped, instance, args, kwargs)
-
-    return switch
+        return switch
 
 
 def _usable(targets: Sequence[Target]) -> List[Target]:

@@ -4,8 +4,11 @@ import sys
 
 import ray
 from ray.rllib.algorithms.ppo import PPO
+from ray.rllib.utils.framework import try_import_tf
 
 address, checkpoint, framework = sys.argv[1:]
+if framework == "tf2":
+    try_import_tf()[0].enable_eager_execution()
 ray.init(address=address, log_to_driver=False)
 if ray.__version__.startswith("2.0."):  # There is no `from_checkpoint` yet.
     model = {"fcnet_hiddens": [16]}

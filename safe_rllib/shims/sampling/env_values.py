@@ -8,6 +8,7 @@ Upstream: https://github.com/ray-project/ray/blob/master/rllib/env/env_runner.py
 The envs themselves are not wrapped. Each function here puts one stack's results to the `Monitor`.
 """
 
+import functools
 import threading
 from typing import Any, Dict, List, Optional, Sequence, Tuple
 
@@ -103,10 +104,8 @@ def _try_env_step(wrapped: Original, runner: Any, args: Args, kwargs: Kwargs) ->
 
 def _mend(runner: Any, step: List[Any]) -> List[Any]:
     """Mend an EnvRunner's step, or its first observations, whatever form its env gives them."""
-    from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
-
-    monitor, env = _monitor_of(runner), runner.env.unwrapped
-    if not isinstance(runner, MultiAgentEnvRunner):
+    monitor, env = _monitor_of(runner), runner.env
+    if not _is_multi_agent(runner.__class__):
         return _mend_batch(monitor, env, step)
     if isinstance(step[0], dict):  # One env, which the runner resets by itself.
         return list(_mend_agents(monitor, 0, _padded(step)) or step)[: len(step)]
@@ -119,15 +118,28 @@ def _mend(runner: Any, step: List[Any]) -> List[Any]:
     return step
 
 
+@functools.lru_cache(maxsize=None)
+def _is_multi_agent(runner_class: type) -> bool:
+    from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
+
+    return issubclass(runner_class, MultiAgentEnvRunner)
+
+
+def _rows(batch: Any) -> Any:
+    if isinstance(batch, np.ndarray):
+        return batch
+    from ray.rllib.utils.spaces.space_utils import unbatch
+
+    return unbatch(batch)
+
+
 def _padded(step: List[Any]) -> List[Any]:
     return step if len(step) > 1 else [step[0], {}, {}, {}, {}]
 
 
 def _mend_batch(monitor: Monitor, env: Any, step: List[Any]) -> List[Any]:
-    from ray.rllib.utils.spaces.space_utils import unbatch
-
-    rows = step[0] if isinstance(step[0], np.ndarray) else unbatch(step[0])
-    for index in range(env.num_envs):
+    rows = _rows(step[0])
+    for index in range(len(rows)):
         rewards: Dict[str, Any] = {_ONLY_AGENT: step[1][index]} if len(step) > 1 else {}
         ended = (ALL,) if rewards and (step[2][index] or step[3][index]) else ()
         mend = monitor.observe(index, {_ONLY_AGENT: rows[index]}, rewards, ended)
@@ -150,8 +162,8 @@ def _with_row(batch: Any, index: int, row: Any) -> Any:
 
 def _reset_next(vector_env: Any, index: int) -> None:
     """Other vector envs cannot be told to. There, the env's next observation opens the new episode."""
-    if hasattr(vector_env, "_autoreset_envs"):
-        vector_env._autoreset_envs[index] = True
+    if hasattr(vector_env.unwrapped, "_autoreset_envs"):
+        vector_env.unwrapped._autoreset_envs[index] = True
 
 
 _RUNNER = "ray.rllib.env.env_runner:EnvRunner"
