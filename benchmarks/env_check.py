@@ -44,12 +44,12 @@ def value_check(shape: tuple, repeats: int) -> None:
     )
 
 
-def sampling(stack: str, envs: int, rounds: int = 120) -> None:
+def sampling(stack: str, envs: int, rounds: int = 180) -> None:
     """One worker samples in turn with and without the guards, so that only they differ."""
     settings = {
         "workers": 0,
         "envs": envs,
-        "rollout_fragment_length": max(2, 32 // envs),
+        "rollout_fragment_length": max(4, 50 // envs),
         "train_batch_size": 4096,
     }
     [worker] = releases.local_workers(training.build("PPO", stack, "torch", settings))

@@ -11,6 +11,7 @@ import gc
 import itertools
 import logging
 import statistics
+import sys
 import time
 from typing import Any, Dict, List
 
@@ -26,7 +27,11 @@ RUNS = ("stock", "control", "guarded")
 
 
 def switch(run: str) -> None:
-    safe_rllib.safe_config() if run == "guarded" else safe_rllib.uninstall()
+    """Installing the shims empties the processor's caches, so every run does it. Stock then uninstalls."""
+    safe_rllib.uninstall()
+    safe_rllib.safe_config()
+    if run != "guarded":
+        safe_rllib.uninstall()
 
 
 def build(name: str, stack: str, framework: str, settings: Dict[str, Any]) -> Any:
@@ -74,6 +79,7 @@ def main() -> None:
             result = algorithms[run].train()
             times[run].append(time.perf_counter() - start)
             assert ("safe_rllib" in result) == (run == "guarded")
+        print(*(f"{run} {times[run][-1]:.3f} s" for run in RUNS), sep=", ", file=sys.stderr)
     print(
         f"Ray {ray.__version__} {arguments.algorithm} {arguments.stack} {arguments.framework} {settings}: "
         f"{statistics.median(times['stock']):.2f} s an iteration, "

@@ -138,6 +138,25 @@ def test_multi_agent_env(build, warnings, stack):
     assert "agent 1, at step 4" in warnings()[0]
 
 
+@torch_only
+@pytest.mark.skipif(not (2, 10) <= lab.RAY < (2, 40), reason="the other tests cover later EnvRunners")
+@pytest.mark.parametrize("is_multi_agent", [False, True])
+def test_early_env_runners(build, warnings, is_multi_agent):
+    from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
+    from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+
+    config = lab.config(stack="new", fault=at_step(14, reward=math.nan))
+    config.env_runner_cls = MultiAgentEnvRunner if is_multi_agent else SingleAgentEnvRunner
+    config.enable_env_runner_and_connector_v2 = True
+    if is_multi_agent:
+        lab.two_policies(config)
+    with pytest.raises(ValueError, match="Expected parameter"):
+        build(config).train()
+    result = build(safe_config(config)).train()
+    assert (bad_steps(result), lab.skipped(result)) == (1, 0)
+    assert "reward is nan in worker 0" in warnings()[0]
+
+
 class TwoSensors(Chase):
     """As first reported: a Dict observation of 240 and 960 float64 values, with a NaN in it."""
 

@@ -10,7 +10,7 @@ from ray.tune.schedulers import PopulationBasedTraining
 
 from safe_rllib import SafeRLlibError, safe_config
 from safe_rllib.demo.toy import RAY, USES_GYMNASIUM, Chase, mean_return
-from safe_rllib.shims.sampling import _monitor
+from safe_rllib.shims.sampling import _endless
 
 import lab
 from lab import each_sampler
@@ -112,7 +112,7 @@ def test_ignored_horizon_is_named_once(build, warnings, stack):
 @lab.since(2, 2)
 @each_sampler
 def test_evaluation_whose_episode_never_ends_stops(build, monkeypatch, stack):
-    monkeypatch.setattr(_monitor, "_LONGEST_EVALUATION_EPISODE", 500)
+    monkeypatch.setattr(_endless, "_LONGEST_EVALUATION_EPISODE", 500)
     safe_config()
     evaluation = {"evaluation_interval": 1, "evaluation_duration": 1, "evaluation_sample_timeout_s": 0.01}
     algorithm = build(lab.config(stack=stack, env_config=long_episodes(-1), **evaluation))

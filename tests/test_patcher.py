@@ -50,6 +50,17 @@ def test_closure_with_variable_arguments():
     undo()
 
 
+def test_unless_bypasses_the_wrapper():
+    calls = []
+
+    def double(value):
+        return 2 * value
+
+    undo = patch(double, spy(calls), is_method=False, unless="value < 0")
+    assert (double(-1), double(1), calls) == (-2, 2, [(None, (), {"value": 1})])
+    undo()
+
+
 def test_patches_stack():
     def one():
         return 1

@@ -16,6 +16,8 @@ _POLICY_ID = "_safe_rllib_policy_id"
 # Where no training iteration marks out the rounds, this many updates make one.
 _UPDATES_PER_ROUND = 20
 
+_APPLIED = Tally(updates=1)
+
 _lock = threading.Lock()
 
 
@@ -53,7 +55,7 @@ class Ledger:
         self._is_collected, self._collecting_thread = True, thread
 
     def applied(self, policy_id: str) -> None:
-        self._record(policy_id, Tally(updates=1))
+        self._record(policy_id, _APPLIED)
 
     def skipped(self, policy_id: str, diagnose: Callable[[], Fault]) -> None:
         """Count a skipped update. `diagnose` is not called once this round's cause is beyond doubt."""

@@ -2,7 +2,8 @@
 
 Ray captures an actor class's methods before it unpickles the constructor's arguments, and RLlib
 binds many functions with `from x import f`. Replacing an attribute reaches neither. So `patch`
-keeps the function object and swaps its code for a trampoline into a wrapt wrapper.
+keeps the function object and swaps its code for a trampoline into the wrapper. Wrappers have wrapt's
+signature, so the same one can also be attached to a single object.
 """
 
 import contextlib
@@ -31,18 +32,21 @@ def enclosure({cells}):
 """
 
 
-def patch(function: types.FunctionType, wrapper: Wrapper, *, is_method: bool) -> Undo:
+def patch(function: types.FunctionType, wrapper: Wrapper, *, is_method: bool, unless: str = "") -> Undo:
     """Send every call of `function` through `wrapper`, whoever holds a reference to it.
 
     The wrapper finds each named parameter in `kwargs`, however the caller passed it, unless the
     function takes `*args`. Several patches on one function must be undone in reverse order.
+    `unless` is an expression in the parameters, which must be plain ones. Where it is true, the call
+    goes straight to the original.
     """
-    code, hook = function.__code__, f"_safe_rllib_hook_{next(_hook_numbers)}"
-    original = _bare_copy(function)
-    trampoline = _trampoline(original, hook, is_method)
+    code, original = function.__code__, _bare_copy(function)
+    number = next(_hook_numbers)
+    hooks = {f"_safe_rllib_wrapper_{number}": wrapper, f"_safe_rllib_original_{number}": original}
+    trampoline = _trampoline(original, *hooks, is_method=is_method, unless=unless)
     original.__defaults__, original.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
 
-    function.__globals__[hook] = wrapt.FunctionWrapper(original, wrapper)
+    function.__globals__.update(hooks)
     function.__code__ = trampoline
     # TensorFlow's AutoGraph leaves a function with this mark alone. It would find no source.
     vars(function)["autograph_info__"] = None
@@ -50,7 +54,8 @@ def patch(function: types.FunctionType, wrapper: Wrapper, *, is_method: bool) ->
     def undo() -> None:
         function.__code__ = code
         vars(function).pop("autograph_info__", None)
-        del function.__globals__[hook]
+        for name in hooks:
+            del function.__globals__[name]
 
     return undo
 
@@ -101,26 +106,29 @@ def _bare_copy(function: types.FunctionType) -> types.FunctionType:
     return types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
 
 
-def _trampoline(function: types.FunctionType, hook: str, is_method: bool) -> types.CodeType:
-    """Code with the parameters and free variables of `function`, which hands the call to `hook`."""
+def _trampoline(
+    function: types.FunctionType, wrapper: str, original: str, *, is_method: bool, unless: str
+) -> types.CodeType:
+    """Code with the parameters and free variables of `function`, which calls the global `wrapper`."""
     signature = inspect.signature(function)
     parameters = list(signature.parameters.values())
-    if is_method:
-        instance = parameters.pop(0).name
-        hook = f"{hook}.__get__({instance}, {instance}.__class__)"
+    instance = parameters.pop(0).name if is_method else "None"
+    wrapped = f"{original}.__get__({instance})" if is_method else original
 
     by_position = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
-    arguments = [
-        f"{p.name}={p.name}"
-        if p.kind is p.KEYWORD_ONLY or (p.kind is p.POSITIONAL_OR_KEYWORD and not by_position)
-        else str(p)
-        for p in parameters
-    ]
+    args, kwargs = "", ""
+    for p in parameters:
+        if p.kind is p.VAR_KEYWORD:
+            kwargs += f"{p}, "
+        elif p.kind is p.KEYWORD_ONLY or (p.kind is p.POSITIONAL_OR_KEYWORD and not by_position):
+            kwargs += f"{p.name!r}: {p.name}, "
+        else:
+            args += f"{p}, "
+    call = f"{wrapper}({wrapped}, {instance}, ({args}), {{{kwargs}}})"
+    if unless:
+        call = f"{original}({', '.join(signature.parameters)}) if {unless} else {call}"
     source = _TRAMPOLINE.format(
-        cells=", ".join(function.__code__.co_freevars),
-        name=function.__name__,
-        signature=signature,
-        call=f"{hook}({', '.join(arguments)})",
+        cells=", ".join(function.__code__.co_freevars), name=function.__name__, signature=signature, call=call
     )
     namespace: Dict[str, Any] = {}
     exec(compile(source, "<safe_rllib>", "exec"), namespace)

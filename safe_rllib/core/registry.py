@@ -86,7 +86,7 @@ class Registry:
             ) from error
         for target, function in zip(targets, functions):
             wrapper = target.wrapper if shim.required else self._unless_disabled(shim.name, target.wrapper)
-            patches.callback(patch(function, wrapper, is_method=target.is_method))
+            patches.callback(patch(function, wrapper, is_method=target.is_method, unless=target.unless))
         return Status(APPLIED, shim.summary)
 
     def _unless_disabled(self, name: str, wrapper: Wrapper) -> Wrapper:

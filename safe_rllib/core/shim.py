@@ -19,6 +19,7 @@ class Target(NamedTuple):
     since: Release = releases.OLDEST
     before: Optional[Release] = None
     needs: Optional[str] = None  # "torch" or "tensorflow"
+    unless: str = ""  # For a hot function: an expression in its parameters that makes the wrapper needless.
 
     def is_in(self, release: Release) -> bool:
         return self.since <= release and (self.before is None or release < self.before)

@@ -1,7 +1,8 @@
 """Finds NaN and infinity in observations, rewards and actions, and tells a meant infinity from a fault."""
 
 import math
-from typing import Any, Mapping, Optional, Sequence, Set, Tuple
+from collections.abc import Mapping
+from typing import Any, Optional, Set, Tuple
 
 import numpy as np
 import tree
@@ -9,22 +10,34 @@ import tree
 Path = Tuple[Any, ...]
 Field = Tuple[Path, Any]
 
+_FLOATS, _INTEGERS, _NESTS = (float, np.floating), (int, np.integer), (dict, list, tuple, Mapping)
+_SMALL = 32  # Up to this many numbers, Python adds them faster than numpy can be called.
 
-def non_finite_fields(value: Any, path: Path = ()) -> Sequence[Field]:
+
+def non_finite_fields(value: Any) -> Tuple[Field, ...]:
     """The leaves of a nested value that hold NaN or infinity. Integers are not scanned."""
     if isinstance(value, np.ndarray):
-        # A dot product is the quickest pass over an array. The exact test runs only if that overflows.
-        if value.dtype.kind != "f" or math.isfinite(np.vdot(value, value)) or np.isfinite(value).all():
+        if value.dtype.kind != "f":
             return ()
-        return ((path, value),)
-    if isinstance(value, (float, np.floating)):
-        return () if math.isfinite(value) else ((path, np.asarray(value)),)
-    if isinstance(value, (int, np.integer)):
-        return ()
-    if isinstance(value, (dict, list, tuple, Mapping)):
-        children = enumerate(value) if isinstance(value, (list, tuple)) else value.items()
-        return [field for key, child in children for field in non_finite_fields(child, (*path, key))]
-    return ()
+        # These are the quickest passes over an array. The exact test runs only if they overflow.
+        total = sum(value.ravel().tolist()) if value.size <= _SMALL else np.vdot(value, value)
+        return () if math.isfinite(total) or np.isfinite(value).all() else (((), value),)
+    if isinstance(value, _FLOATS):
+        return () if math.isfinite(value) else (((), np.asarray(value)),)
+    found: Tuple[Field, ...] = ()
+    if isinstance(value, _INTEGERS) or not isinstance(value, _NESTS):
+        return found
+    for key, child in enumerate(value) if isinstance(value, (list, tuple)) else value.items():
+        for path, array in non_finite_fields(child):
+            found += (((key, *path), array),)
+    return found
+
+
+def rows(batch: Any) -> Any:
+    """The rows of a vector env's observations, nested or not."""
+    if isinstance(batch, np.ndarray):
+        return batch
+    return [tree.unflatten_as(batch, row) for row in zip(*tree.flatten(batch))]
 
 
 def describe(kind: str, field: Field) -> str:

@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from dataclasses import dataclass, field
-from typing import Any, Collection, Dict, Mapping, NamedTuple, Optional, Set
+from typing import Any, Collection, Dict, Mapping, NamedTuple, Optional, Sequence, Set
 
 import numpy as np
 import tree
@@ -14,16 +14,13 @@ from safe_rllib.core.errors import ActionError, SamplingError
 from safe_rllib.core.ledger import ledger_of
 from safe_rllib.core.verdict import Episode
 from safe_rllib.envs import values
+from safe_rllib.shims.sampling._endless import STEPS_BETWEEN_CHECKS, Limits
 
 ALL = "__all__"
+ONLY_AGENT = "agent0"
 ByAgent = Mapping[Any, Any]
 
 _STEPS_TO_PROBE_FOR_REUSE = 20
-_STEPS_BETWEEN_LENGTH_CHECKS = 500
-_SUSPICIOUS_LENGTH = 10_000
-# Where a worker waits for whole episodes, it stops at these. The longest Atari episodes have 27,000 steps.
-_LONGEST_EVALUATION_EPISODE = 50_000
-_LONGEST_WHOLE_EPISODE = 1_000_000
 
 
 class Mend(NamedTuple):
@@ -35,10 +32,10 @@ class Mend(NamedTuple):
 
 @dataclass
 class _Trace:
+    episode: Episode = field(default_factory=Episode)
     last_good: Dict[Any, Any] = field(default_factory=dict)  # For each agent that has not ended.
     began: float = field(default_factory=time.monotonic)
-    last_live_step: int = 0
-    is_spoiled: bool = False
+    steps_without_agents: int = 0
 
 
 class Monitor:
@@ -51,18 +48,12 @@ class Monitor:
         self._name = f"{'evaluation ' if config['in_evaluation'] else ''}worker {index}"
         self._episodes: Dict[Any, Episode] = {} if config["in_evaluation"] else self._ledger.open_episodes
         self._traces: Dict[Any, _Trace] = {}
+        self._limits = Limits(config)
         self._observations = values.Observations()
         self._envs_seen: Set[Any] = set()
+        self._badly_begun: Set[Any] = set()
+        self._last_good_batch: Any = None  # While there is one, it stands for each trace's `last_good`.
         self._probes_left, self._must_copy = _STEPS_TO_PROBE_FOR_REUSE, False
-        self._longest_ended = 0
-
-        horizon = releases.setting(config, "ignored_horizon")
-        self._horizon = horizon if isinstance(horizon, int) and horizon > 0 else -1
-        self._step_limit = _LONGEST_WHOLE_EPISODE if config["batch_mode"] == "complete_episodes" else math.inf
-        self._seconds_limit = 0.0
-        if config["in_evaluation"] and config["evaluation_duration_unit"] == "episodes":
-            self._step_limit = _LONGEST_EVALUATION_EPISODE
-            self._seconds_limit = config.get("evaluation_sample_timeout_s", 0) or math.inf
 
     def check_actions(self, actions: Any) -> None:
         for action in values.non_finite_fields(actions):
@@ -75,12 +66,35 @@ class Monitor:
 
     def forget(self, env_id: Any) -> None:
         """The env's episode is over, so its next observation is a first one."""
-        self._traces.pop(env_id, None)
-        self._longest_ended = max(self._longest_ended, self._episodes.pop(env_id, Episode()).length)
+        if self._traces.pop(env_id, None):
+            self._limits.longest_ended = max(self._limits.longest_ended, self._episodes.pop(env_id).length)
+            self._badly_begun.discard(env_id)
 
     def forget_all(self) -> None:
         for env_id in list(self._traces):
             self.forget(env_id)
+
+    def accept_batch(
+        self, observations: Any, rewards: Sequence[float], terminated: Any, truncated: Any
+    ) -> bool:
+        """Take in a vector env's step if all of it is good. If not, each of its rows must be observed."""
+        is_bad = values.non_finite_fields(observations) and self._observations.first_fault(
+            observations, False
+        )
+        if not is_bad and math.isfinite(sum(rewards)) and not self._badly_begun:
+            self._last_good_batch = observations  # RLlib keeps it too, so no vector env may overwrite it.
+            for env_id, reward in enumerate(rewards):
+                trace = self._traces.get(env_id)
+                if trace is None:
+                    self._open(env_id)
+                else:
+                    self._advance(env_id, trace, reward, terminated[env_id] or truncated[env_id])
+            return True
+        if self._last_good_batch is not None:
+            rows, self._last_good_batch = values.rows(self._last_good_batch), None
+            for env_id, trace in self._traces.items():
+                trace.last_good = {ONLY_AGENT: rows[env_id]}
+        return False
 
     def observe(
         self, env_id: Any, observations: ByAgent, rewards: ByAgent, ended: Collection[Any]
@@ -89,34 +103,46 @@ class Monitor:
         trace = self._traces.get(env_id)
         if trace is None:
             return self._begin(env_id, observations)
-        episode = self._episodes[env_id]
-        self._ledger.envs.steps += 1
-        reward = sum(map(_number, rewards.values()))
-        if trace.is_spoiled or self._is_bad(env_id, observations, {} if math.isfinite(reward) else rewards):
+        reward = 0.0
+        for own in rewards.values():
+            reward += own if type(own) is float else _number(own)
+        is_suspect = values.non_finite_fields(observations) or not math.isfinite(reward)
+        if env_id in self._badly_begun or (is_suspect and self._is_bad(env_id, observations, rewards)):
+            self._ledger.envs.steps += 1
             self.forget(env_id)
             return Mend(self._mended(trace.last_good), truncates=True)
-
-        episode.length += 1
-        episode.total_reward += reward
-        if ALL in ended:
-            self.forget(env_id)
-            return None
         self._remember(trace, observations)
         for agent in ended:
             trace.last_good.pop(agent, None)
-        if trace.last_good:
-            trace.last_live_step = episode.length
-        if episode.length % _STEPS_BETWEEN_LENGTH_CHECKS == 0 or episode.length == self._horizon + 1:
-            self._check_length(env_id, episode.length, trace)
+        trace.steps_without_agents = 0 if trace.last_good else trace.steps_without_agents + 1
+        self._advance(env_id, trace, reward, ALL in ended)
         return None
 
-    def _begin(self, env_id: Any, observations: ByAgent) -> Optional[Mend]:
+    def _open(self, env_id: Any) -> _Trace:
         trace = self._traces[env_id] = _Trace()
-        self._episodes[env_id] = Episode()
-        trace.is_spoiled = self._is_bad(env_id, observations, {})
+        self._episodes[env_id] = trace.episode
+        return trace
+
+    def _begin(self, env_id: Any, observations: ByAgent) -> Optional[Mend]:
+        trace = self._open(env_id)
+        is_bad = self._is_bad(env_id, observations, {})
         self._envs_seen.add(env_id)
+        self._last_good_batch = None
         self._remember(trace, observations)
-        return Mend(self._mended(observations), truncates=False) if trace.is_spoiled else None
+        if not is_bad:
+            return None
+        self._badly_begun.add(env_id)
+        return Mend(self._mended(observations), truncates=False)
+
+    def _advance(self, env_id: Any, trace: _Trace, reward: float, is_over: bool) -> None:
+        self._ledger.envs.steps += 1
+        episode = trace.episode
+        episode.length += 1
+        episode.total_reward += reward
+        if is_over:
+            self.forget(env_id)
+        elif episode.length % STEPS_BETWEEN_CHECKS == 0 or episode.length == self._limits.horizon + 1:
+            self._check_length(env_id, trace)
 
     def _is_bad(self, env_id: Any, observations: ByAgent, rewards: ByAgent) -> bool:
         for agent, observation in observations.items():
@@ -129,7 +155,8 @@ class Monitor:
         return False
 
     def _record(self, env_id: Any, agent: Any, what: str) -> bool:
-        step = self._episodes[env_id].length + 1 if self._traces[env_id].last_good else 0
+        trace = self._traces[env_id]
+        step = trace.episode.length + 1 if trace.last_good else 0
         self._ledger.bad_env_step(
             f"{what} in {self._name}, env {env_id}, agent {agent!r}, at step {step} of its episode.\n"
             "Next step: find where the env computes that value. If it is an infinity that you mean, put it "
@@ -155,22 +182,15 @@ class Monitor:
             self._must_copy = self._must_copy or any(map(np.may_share_memory, *arrays))
         trace.last_good.update(copy.deepcopy(observations) if self._must_copy else observations)
 
-    def _check_length(self, env_id: Any, length: int, trace: _Trace) -> None:
-        advice = "If that is not meant, have the env end its episodes, as gymnasium's TimeLimit wrapper does."
-        if length - trace.last_live_step >= _STEPS_BETWEEN_LENGTH_CHECKS:
-            advice = (
-                "All its agents are done, but the env has not set '__all__' to True, which RLlib waits for."
-            )
-        elif length > self._horizon > 0:
-            advice = (
-                f"This Ray ignores horizon={self._horizon}: wrap the env in gymnasium's TimeLimit instead."
-            )
-        elif length < max(_SUSPICIOUS_LENGTH, 10 * self._longest_ended) and length < self._step_limit:
+    def _check_length(self, env_id: Any, trace: _Trace) -> None:
+        length = trace.episode.length
+        advice = self._limits.advice(length, trace.steps_without_agents)
+        if advice is None:
             return
         where = f"{self._name}, env {env_id}"
         story = f"An episode in {where}, looks as if it will never end: it has {length:,} steps."
         self._ledger.envs.remarks.setdefault("endless episode", f"{story} {advice}")
-        if length >= self._step_limit and time.monotonic() - trace.began > self._seconds_limit:
+        if self._limits.blocks_worker(length, time.monotonic() - trace.began):
             raise SamplingError(
                 f"{story} The worker cannot return before it does. {advice} For an evaluation that is "
                 "just long, raise evaluation_sample_timeout_s or set evaluation_duration_unit='timesteps'."

@@ -5,48 +5,28 @@ Cause: RLlib passes env values on unchecked. One bad reward spoils a whole batch
 observation spoils an observation filter for good.
 Upstream: https://github.com/ray-project/ray/blob/master/rllib/env/env_runner.py
 
-The envs themselves are not wrapped. Each function here puts one stack's results to the `Monitor`.
+The envs themselves are not wrapped: their results are checked where each kind of worker receives them.
 """
 
+import contextlib
 import functools
 import threading
-from typing import Any, Dict, List, Optional, Sequence, Tuple
-
-import numpy as np
-import tree
+from typing import Any
 
 from safe_rllib.core.patcher import Args, Kwargs, Original, first_argument, intercept
 from safe_rllib.core.shim import Shim, Target
-from safe_rllib.shims.sampling._monitor import ALL, Monitor
+from safe_rllib.shims.sampling import _steps
+from safe_rllib.shims.sampling._monitor import Monitor
 
 _MONITOR = "_safe_rllib_monitor"
-_ONLY_AGENT = "agent0"
 
 
 def _monitor_of(worker: Any) -> Monitor:
-    if _MONITOR not in vars(worker):
-        vars(worker)[_MONITOR] = Monitor(worker)
-    monitor: Monitor = vars(worker)[_MONITOR]
+    monitor: Monitor = worker.__dict__.get(_MONITOR) or vars(worker).setdefault(_MONITOR, Monitor(worker))
     return monitor
 
 
-def _mend_agents(monitor: Monitor, env_id: Any, step: Sequence[Any]) -> Optional[Tuple[Any, ...]]:
-    """For a step of dicts by agent: observations, rewards, one or two kinds of end, and infos."""
-    observations, rewards, *ends, infos = step
-    ended = [agent for flags in ends for agent, is_done in flags.items() if is_done]
-    mend = monitor.observe(env_id, observations, rewards, ended)
-    if mend is None:
-        return None
-    if not mend.truncates:
-        return (mend.observations, *step[1:])
-    agents = list(mend.observations)
-    terminated, truncated = (dict.fromkeys((*agents, ALL), flag) for flag in (False, True))
-    infos = {agent: infos.get(agent, {}) for agent in agents}
-    # Before gymnasium, Ray has one kind of end only.
-    return (mend.observations, dict.fromkeys(agents, 0.0), *[terminated, truncated][-len(ends) :], infos)
-
-
-def _sample(wrapped: Original, worker: Any, args: Args, kwargs: Kwargs) -> Any:
+def _sample_base_env(wrapped: Original, worker: Any, args: Args, kwargs: Kwargs) -> Any:
     """The old stack, in which every kind of env is a `BaseEnv`."""
     sampler = vars(worker).get("sampler")
     base_env = getattr(sampler, "base_env", None)
@@ -62,10 +42,9 @@ def _sample(wrapped: Original, worker: Any, args: Args, kwargs: Kwargs) -> Any:
             if isinstance(observations, Exception):
                 monitor.forget(env_id)
                 continue
-            for part, mended in zip(
-                parts, _mend_agents(monitor, env_id, [p.get(env_id, {}) for p in parts]) or ()
-            ):
-                part[env_id] = mended
+            mended = _steps.mend_agents(monitor, env_id, [part.get(env_id, {}) for part in parts])
+            for part, new in zip(parts, mended) if mended else ():
+                part[env_id] = new
         return results
 
     def try_reset(reset: Original, _: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -73,106 +52,79 @@ def _sample(wrapped: Original, worker: Any, args: Args, kwargs: Kwargs) -> Any:
         results = reset(*args, **kwargs)
         by_env = results[0] if isinstance(results, tuple) else results
         for env_id, observations in by_env.items() if isinstance(by_env, dict) else ():
-            mend = monitor.observe(env_id, observations, {}, ()) if isinstance(observations, dict) else None
-            if mend is not None:
-                by_env[env_id] = mend.observations
+            if isinstance(observations, dict):
+                by_env[env_id] = _steps.mend_first(monitor, env_id, observations, is_multi_agent=True)
         return results
 
     def send_actions(send: Original, _: Any, args: Args, kwargs: Kwargs) -> Any:
         monitor.check_actions(first_argument(args, kwargs))
         return send(*args, **kwargs)
 
-    with intercept(base_env, "poll", poll), intercept(base_env, "try_reset", try_reset):  # noqa: SIM117
-        with intercept(base_env, "send_actions", send_actions):
-            return wrapped(*args, **kwargs)
+    with contextlib.ExitStack() as stack:
+        for wrapper in (poll, try_reset, send_actions):
+            stack.enter_context(intercept(base_env, wrapper.__name__, wrapper))
+        return wrapped(*args, **kwargs)
+
+
+def _sample_each_env(wrapped: Original, runner: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Early EnvRunners, which call their envs directly. A vector env resets those that we truncate."""
+    monitor, is_multi_agent = _monitor_of(runner), hasattr(runner.env.unwrapped, "get_agent_ids")
+    mend = _steps.mend_agents if is_multi_agent else _steps.mend_one
+
+    def step(index: int, step: Original, _: Any, args: Args, kwargs: Kwargs) -> Any:
+        monitor.check_actions(first_argument(args, kwargs))
+        results = step(*args, **kwargs)
+        return mend(monitor, index, results) or results
+
+    def reset(index: int, reset: Original, _: Any, args: Args, kwargs: Kwargs) -> Any:
+        observation, info = reset(*args, **kwargs)
+        return _steps.mend_first(monitor, index, observation, is_multi_agent), info
+
+    envs = [runner.env] if is_multi_agent else getattr(runner.env.unwrapped, "envs", ())
+    with contextlib.ExitStack() as stack:
+        for index, env in enumerate(envs):
+            for wrapper in (step, reset):
+                stack.enter_context(intercept(env, wrapper.__name__, functools.partial(wrapper, index)))
+        return wrapped(*args, **kwargs)
 
 
 def _try_env_reset(wrapped: Original, runner: Any, args: Args, kwargs: Kwargs) -> Any:
+    from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
+
     observations, infos = wrapped(*args, **kwargs)
-    _monitor_of(runner).forget_all()
-    return _mend(runner, [observations])[0], infos
+    monitor = _monitor_of(runner)
+    monitor.forget_all()
+    if not isinstance(runner, MultiAgentEnvRunner):
+        return _steps.mend_first_rows(monitor, observations), infos
+    if isinstance(observations, dict):
+        return _steps.mend_first(monitor, 0, observations, True), infos
+    return [_steps.mend_first(monitor, index, own, True) for index, own in enumerate(observations)], infos
 
 
 def _try_env_step(wrapped: Original, runner: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The new stack. Being outside the original, our errors are not taken for the env's."""
-    _monitor_of(runner).check_actions(kwargs["actions"])
-    results = wrapped(*args, **kwargs)
-    return (
-        results if isinstance(results, str) else tuple(_mend(runner, list(results)))
-    )  # A str tells of a failure.
-
-
-def _mend(runner: Any, step: List[Any]) -> List[Any]:
-    """Mend an EnvRunner's step, or its first observations, whatever form its env gives them."""
-    monitor, env = _monitor_of(runner), runner.env
-    if not _is_multi_agent(runner.__class__):
-        return _mend_batch(monitor, env, step)
-    if isinstance(step[0], dict):  # One env, which the runner resets by itself.
-        return list(_mend_agents(monitor, 0, _padded(step)) or step)[: len(step)]
-    for index in range(len(step[0])):
-        mended = _mend_agents(monitor, index, _padded([part[index] for part in step]))
-        if mended is not None:
-            step = [[*part[:index], new, *part[index + 1 :]] for part, new in zip(step, mended)]
-            if mended[3].get(ALL):
-                _reset_next(env, index)
-    return step
-
-
-@functools.lru_cache(maxsize=None)
-def _is_multi_agent(runner_class: type) -> bool:
-    from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
-
-    return issubclass(runner_class, MultiAgentEnvRunner)
-
-
-def _rows(batch: Any) -> Any:
-    if isinstance(batch, np.ndarray):
-        return batch
-    from ray.rllib.utils.spaces.space_utils import unbatch
-
-    return unbatch(batch)
-
-
-def _padded(step: List[Any]) -> List[Any]:
-    return step if len(step) > 1 else [step[0], {}, {}, {}, {}]
-
-
-def _mend_batch(monitor: Monitor, env: Any, step: List[Any]) -> List[Any]:
-    rows = _rows(step[0])
-    for index in range(len(rows)):
-        rewards: Dict[str, Any] = {_ONLY_AGENT: step[1][index]} if len(step) > 1 else {}
-        ended = (ALL,) if rewards and (step[2][index] or step[3][index]) else ()
-        mend = monitor.observe(index, {_ONLY_AGENT: rows[index]}, rewards, ended)
-        if mend is not None:
-            row = [mend.observations[_ONLY_AGENT], 0.0, False, True][: 4 if mend.truncates else 1]
-            step[: len(row)] = [_with_row(part, index, value) for part, value in zip(step, row)]
-            if mend.truncates:
-                _reset_next(env, index)
-    return step
-
-
-def _with_row(batch: Any, index: int, row: Any) -> Any:
-    def replace(column: Any, value: Any) -> Any:
-        column = np.array(column)
-        column[index] = value
-        return column
-
-    return tree.map_structure(replace, batch, row)
-
-
-def _reset_next(vector_env: Any, index: int) -> None:
-    """Other vector envs cannot be told to. There, the env's next observation opens the new episode."""
-    if hasattr(vector_env.unwrapped, "_autoreset_envs"):
-        vector_env.unwrapped._autoreset_envs[index] = True
+    """Later EnvRunners. Being outside the original, our errors are not taken for the env's."""
+    monitor, actions = _monitor_of(runner), kwargs["actions"]
+    monitor.check_actions(actions)
+    step = wrapped(actions)
+    if isinstance(step, str):  # It tells of a failure.
+        return step
+    if isinstance(step[1], dict):  # One multi-agent env, which the runner resets by itself.
+        return _steps.mend_agents(monitor, 0, step) or step
+    mend = _steps.mend_lists if isinstance(step[1][0], dict) else _steps.mend_rows
+    return mend(monitor, runner.env, step)
 
 
 _RUNNER = "ray.rllib.env.env_runner:EnvRunner"
+_SINGLE_AGENT = "ray.rllib.env.single_agent_env_runner:SingleAgentEnvRunner"
+_MULTI_AGENT = "ray.rllib.env.multi_agent_env_runner:MultiAgentEnvRunner"
 
 SHIM = Shim(
     name="env_values",
     summary="Ends an episode at its last good step when the env returns NaN or infinity.",
     targets=(
-        Target("ray.rllib.evaluation.rollout_worker:RolloutWorker.sample", _sample),
+        Target("ray.rllib.evaluation.rollout_worker:RolloutWorker.sample", _sample_base_env),
+        Target(f"{_SINGLE_AGENT}.sample", _sample_each_env, since=(2, 9), before=(2, 39)),
+        Target(f"{_MULTI_AGENT}.sample", _sample_each_env, since=(2, 10), before=(2, 39)),
         Target(f"{_RUNNER}._try_env_reset", _try_env_reset, since=(2, 39)),
         Target(f"{_RUNNER}._try_env_step", _try_env_step, ("actions",), since=(2, 39)),
     ),

@@ -101,9 +101,12 @@ class Buffers:
     def __init__(self, networks: Iterable[Any]) -> None:
         self._saved: List[Tuple[Dict[str, Any], str, Any]] = []
         for network in networks:
-            if network not in _buffer_dicts:  # Walking the modules costs more than the gradient check.
-                _buffer_dicts[network] = [module._buffers for module in network.modules() if module._buffers]
-            for buffers in _buffer_dicts[network]:
+            dicts = _buffer_dicts.get(network)
+            if dicts is None:  # Walking the modules costs more than the gradient check.
+                dicts = _buffer_dicts[network] = [
+                    part._buffers for part in network.modules() if part._buffers
+                ]
+            for buffers in dicts:
                 self._saved += [(buffers, name, b.clone()) for name, b in buffers.items() if b is not None]
 
     def restore(self) -> None:

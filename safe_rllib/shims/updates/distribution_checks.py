@@ -71,7 +71,13 @@ SHIM = Shim(
     name="distribution_checks",
     summary="Turns torch's 'Expected parameter' errors into a skipped update, or gives them their cause.",
     targets=(
-        Target(f"{_DISTRIBUTION}.__init__", _construct, ("validate_args",), needs="torch"),
+        Target(
+            f"{_DISTRIBUTION}.__init__",
+            _construct,
+            ("validate_args",),
+            needs="torch",
+            unless="validate_args is False",
+        ),
         Target(f"{_DISTRIBUTION}._validate_sample", _validate_sample, ("value",), needs="torch"),
     ),
 )

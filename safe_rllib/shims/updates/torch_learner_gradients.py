@@ -8,10 +8,9 @@ Upstream: https://github.com/ray-project/ray/blob/master/rllib/core/learner/torc
 This check stands in for RLlib's two scans of every gradient, which makes training faster than stock.
 """
 
-import contextlib
 import functools
 import math
-from typing import Any, Dict, Iterator, List, Optional, Sequence, Set
+from typing import Any, Dict, List, Optional, Sequence, Set
 
 from safe_rllib.core import releases
 from safe_rllib.core.ledger import ledger_of
@@ -30,6 +29,7 @@ class LearnerUpdate(_torch.Update):
     def __init__(self, learner: Any) -> None:
         super().__init__(learner)
         self._parameters = releases.module_parameters(learner)
+        self._buffers = {id_: _torch.Buffers([network]) for id_, network in _networks(learner).items()}
         self._trained: Set[str] = set()
         self._sick: Dict[str, List[float]] = {}  # The squared norms of each sick module's gradients.
         self._needs_check = True
@@ -58,10 +58,12 @@ class LearnerUpdate(_torch.Update):
             replaced["_module_optimizers"] = {k: v for k, v in optimizers.items() if k not in self._sick}
         original(View(learner, **replaced), gradients)
 
-    def record(self, batch: Any, buffers: Dict[str, _torch.Buffers]) -> None:
-        ledger = ledger_of(self.owner)
-        for module_id in self._trained - set(self._sick):
+    def record(self, batch: Any) -> None:
+        ledger, buffers = ledger_of(self.owner), self._buffers
+        for module_id in self._trained.difference(self._sick):
             ledger.applied(module_id)
+        if not self._sick:
+            return
         for module_id in buffers:
             if module_id in self._sick or not set(self._sick) <= set(buffers):  # One optimizer for all.
                 buffers[module_id].restore()
@@ -137,26 +139,22 @@ def _networks(learner: Any) -> Dict[str, Any]:
     return {module_id: module for module_id, module in modules.items() if hasattr(module, "named_parameters")}
 
 
-@contextlib.contextmanager
-def _guarding(learner: Any, batch: Any) -> Iterator[LearnerUpdate]:
-    buffers = {module_id: _torch.Buffers([network]) for module_id, network in _networks(learner).items()}
-    with LearnerUpdate(learner) as update:
-        yield update
-        update.record(batch, buffers)
-
-
 def _update(wrapped: Original, learner: Any, args: Args, kwargs: Kwargs) -> Any:
-    with _guarding(learner, kwargs["batch"]) as update:
+    with LearnerUpdate(learner) as update:
         update.intercept(learner, "postprocess_gradients", update.postprocess)
-        return wrapped(*args, **kwargs)
+        result = wrapped(*args, **kwargs)
+        update.record(kwargs["batch"])
+    return result
 
 
 def _apply_gradients(wrapped: Any, learner: Any, args: Args, kwargs: Kwargs) -> None:
-    update = _torch.current_update.get()
-    with contextlib.ExitStack() as stack:
-        if not isinstance(update, LearnerUpdate):  # A user's own loop.
-            update = stack.enter_context(_guarding(learner, {}))
-        update.apply(wrapped.__func__, first_argument(args, kwargs))
+    update, gradients = _torch.current_update.get(), first_argument(args, kwargs)
+    if isinstance(update, LearnerUpdate):
+        update.apply(wrapped.__func__, gradients)
+        return
+    with LearnerUpdate(learner) as update:  # A user's own loop.
+        update.apply(wrapped.__func__, gradients)
+        update.record({})
 
 
 _TORCH_LEARNER = "ray.rllib.core.learner.torch.torch_learner:TorchLearner"
