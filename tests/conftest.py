@@ -86,6 +86,7 @@ def build(local_ray):
     for thread in threading.enumerate():
         if "Learner" in type(thread).__name__:
             thread.stopped = True
+            getattr(vars(thread).get("_in_queue"), "_buffer", []).clear()  # Or it may spin on spent batches.
 
 
 @pytest.fixture

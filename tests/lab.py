@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -234,6 +235,24 @@ def sample(algorithm):
 
 def train(algorithm, iterations):
     return [algorithm.train() for _ in range(iterations)][-1]
+
+
+class Hung(BaseException):
+    pass
+
+
+def within(seconds, action):
+    """Call `action`, and raise `Hung` if it takes longer."""
+
+    def interrupt(*_):
+        raise Hung
+
+    handler, timer = signal.signal(signal.SIGALRM, interrupt), signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        return action()
+    finally:
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, *timer)
 
 
 def skipped(result):

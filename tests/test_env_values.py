@@ -147,13 +147,15 @@ def test_early_env_runners(build, warnings, is_multi_agent):
 
     config = lab.config(stack="new", fault=at_step(14, reward=math.nan))
     config.env_runner_cls = MultiAgentEnvRunner if is_multi_agent else SingleAgentEnvRunner
-    config.enable_env_runner_and_connector_v2 = True
+    if lab.RAY >= (2, 21):
+        config.enable_env_runner_and_connector_v2 = True
     if is_multi_agent:
         lab.two_policies(config)
     with pytest.raises(ValueError, match="Expected parameter"):
         build(config).train()
     result = build(safe_config(config)).train()
     assert (bad_steps(result), lab.skipped(result)) == (1, 0)
+    assert math.isfinite(mean_return(result))
     assert "reward is nan in worker 0" in warnings()[0]
 
 

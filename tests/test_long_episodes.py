@@ -113,8 +113,10 @@ def test_ignored_horizon_is_named_once(build, warnings, stack):
 @each_sampler
 def test_evaluation_whose_episode_never_ends_stops(build, monkeypatch, stack):
     monkeypatch.setattr(_endless, "_LONGEST_EVALUATION_EPISODE", 500)
-    safe_config()
     evaluation = {"evaluation_interval": 1, "evaluation_duration": 1, "evaluation_sample_timeout_s": 0.01}
-    algorithm = build(lab.config(stack=stack, env_config=long_episodes(-1), **evaluation))
+    config = lab.config(stack=stack, env_config=long_episodes(-1), **evaluation)
+    with pytest.raises(lab.Hung):
+        lab.within(2, build(config).train)
+    algorithm = build(safe_config(config))
     with pytest.raises(SafeRLlibError, match="evaluation worker 0, env 0, looks as if it will never end"):
         algorithm.train()

@@ -128,7 +128,14 @@ def test_slow_workers_are_waited_for(build, warnings):
         time.sleep(0.005)
         return observation, reward
 
-    algorithm = build(safe_config(remote(stack=lab.SAMPLERS[-1], fault=fault, sample_timeout_s=0.1)))
+    config = remote(stack=lab.SAMPLERS[-1], fault=fault, sample_timeout_s=0.1)
+    config.min_sample_timesteps_per_iteration = 0
+    stock = build(config)
+    before = lab.weights(stock)
+    stock.train()
+    assert np.array_equal(before, lab.weights(stock))
+
+    algorithm = build(safe_config(config))
     for _ in range(2):
         before = lab.weights(algorithm)
         assert empty_batches(algorithm.train()) == 1
@@ -147,6 +154,13 @@ def test_dead_learner_thread_is_quoted(build, stack, learners):
             raise ZeroDivisionError("no loss")
 
         trainer.loss = trainer.compute_loss_for_module = fail
+
+    if not learners:
+        stock = build(lab.config("APPO", stack))
+        break_updates(lab.trainer(stock))
+        with pytest.raises((lab.Hung, RuntimeError, AssertionError)) as caught:
+            lab.within(3, lambda: lab.train(stock, 200))
+        assert "no loss" not in str(caught.value)
 
     safe_config()
     algorithm = build(lab.config("APPO", stack, **({"learners": learners} if learners else {})))
@@ -175,6 +189,24 @@ def test_empty_batch_never_reaches_the_loss(build, warnings, operation):
     with pytest.raises(SafeRLlibError, match="had no rows"):
         for _ in range(20):
             operation(algorithm, SampleBatch())
+
+
+@since(2, 4)
+def test_empty_batch_never_reaches_a_learner(build, warnings):
+    def update_on_nothing(algorithm):
+        method = "update_from_batch" if (2, 10) <= lab.RAY < (2, 44) else "update"
+        empty = MultiAgentBatch({"default_policy": SampleBatch()}, 0)
+        return getattr(algorithm.learner_group, method)(batch=empty)
+
+    if lab.RAY < (2, 44):
+        with pytest.raises(Exception, match=r"obs|backward|^$"):
+            update_on_nothing(build(lab.config(stack="new")))
+
+    algorithm = build(safe_config(lab.config(stack="new")))
+    before = lab.snapshot(algorithm)
+    assert not update_on_nothing(algorithm)
+    assert np.array_equal(before, lab.snapshot(algorithm))
+    assert (empty_batches(algorithm.train()), len(warnings())) == (1, 1)
 
 
 LSTM = {"use_lstm": True, "lstm_cell_size": 4, "max_seq_len": 20}

@@ -3,14 +3,14 @@
 import contextlib
 import logging
 import threading
-from typing import Any, Dict, List, NamedTuple, Sequence, Set
+from typing import Any, Dict, NamedTuple, Sequence, Set
 
-from safe_rllib.core import releases
+from safe_rllib.core import frameworks, releases
 from safe_rllib.core.errors import InstallError
 from safe_rllib.core.ledger import options_of
 from safe_rllib.core.options import Options
 from safe_rllib.core.patcher import Args, Kwargs, Original, Wrapper, patch
-from safe_rllib.core.shim import Shim, Target
+from safe_rllib.core.shim import Shim
 
 logger = logging.getLogger("safe_rllib")
 
@@ -71,7 +71,7 @@ class Registry:
         in_release = [target for target in shim.targets if target.is_in(releases.installed())]
         if not in_release:
             return Status(NOT_NEEDED, f"{_ray()} does not have the code that it guards")
-        targets = _usable(in_release)
+        targets = [target for target in in_release if frameworks.is_loaded(target.needs)]
         if not targets:
             return Status(NOT_NEEDED, f"RLlib is running without {in_release[0].needs}")
         try:
@@ -98,14 +98,6 @@ class Registry:
             return wrapper(wrapped, instance, args, kwargs)
 
         return switch
-
-
-def _usable(targets: Sequence[Target]) -> List[Target]:
-    """The targets whose framework RLlib has loaded. Asking RLlib imports nothing that it would not."""
-    from ray.rllib.utils.framework import try_import_tf, try_import_torch
-
-    loaded = {None: True, "torch": try_import_torch()[0], "tensorflow": try_import_tf()[1]}
-    return [target for target in targets if loaded[target.needs]]
 
 
 def _ray() -> str:

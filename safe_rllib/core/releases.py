@@ -37,6 +37,7 @@ _SETTINGS = {
     "minibatch_size": {(2, 0): "sgd_minibatch_size", (2, 38): "minibatch_size"},
     "restore_timeout": {(2, 2): "worker_restore_timeout_s", (2, 20): "env_runner_restore_timeout_s"},
 }
+_EPISODE_RESULTS = {(2, 0): "env_runner_results", (2, 23): "env_runners"}
 _PARAMETER_REFS = {(2, 4): "_optim_to_param", (2, 5): "_optimizer_parameters"}
 _MODULE_POSTPROCESSING = {(2, 4): (), (2, 6): ("postprocess_gradients_for_module",)}
 _MODULE_OPTIMIZERS = {
@@ -120,6 +121,21 @@ def setting(config: Any, name: str) -> Any:
     return config.get(_current(_SETTINGS[name]), None)
 
 
+def episode_results_key() -> str:
+    """Where a result holds the statistics of the new stack's episodes."""
+    return str(_current(_EPISODE_RESULTS))
+
+
+def is_asynchronous(algorithm: Any) -> bool:
+    """Whether it samples and learns at once, as APPO and IMPALA do."""
+    return "learner_queue_size" in algorithm.config
+
+
+def learner_groups(algorithm: Any) -> List[Any]:
+    group = vars(algorithm).get("learner_group")
+    return [] if group is None else [group]
+
+
 def local_learners(algorithm: Any) -> List[Any]:
     learner = getattr(vars(algorithm).get("learner_group"), "_learner", None)
     return [] if learner is None else [learner]
@@ -145,9 +161,8 @@ def loaded_policies(worker: Any) -> Dict[str, Any]:
 
 def observation_spaces(algorithm: Any) -> List[Any]:
     policies = [policy for worker in local_workers(algorithm) for policy in loaded_policies(worker).values()]
-    by_module = (
-        vars(algorithm).get("spaces") or {}
-    )  # Besides the modules, it lists the vector env as "__env__".
+    # Besides the modules, this lists the vector env as "__env__".
+    by_module = vars(algorithm).get("spaces") or {}
     spaces = [pair[0] for name, pair in by_module.items() if name != "__env__"]
     return [policy.observation_space for policy in policies] or spaces
 

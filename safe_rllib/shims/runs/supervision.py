@@ -54,7 +54,8 @@ class Run:
         self.ledger.collect_from(threading.get_ident())
         self.ledger.algorithm = weakref.ref(algorithm)
         threads = [part for part in vars(algorithm).values() if isinstance(part, threading.Thread)]
-        workers, groups = releases.local_workers(algorithm), releases.worker_groups(algorithm)
+        workers = releases.local_workers(algorithm)
+        groups = (*releases.worker_groups(algorithm), *releases.learner_groups(algorithm))
         for owner in (algorithm, *threads, *groups, *workers, *releases.local_learners(algorithm)):
             assign(owner, self.ledger)
         for worker in workers:
@@ -64,10 +65,10 @@ class Run:
     def settle(self, algorithm: Any) -> None:
         """Judge the iteration that has just ended."""
         actors, judge = _actors(algorithm), self.ledger.judge
-        is_asynchronous = "learner_queue_size" in algorithm.config
-        remote = self._roll.call(
-            actors, _SECONDS_FOR_BUSY_ACTORS if is_asynchronous else _SECONDS_FOR_IDLE_ACTORS
+        seconds = (
+            _SECONDS_FOR_BUSY_ACTORS if releases.is_asynchronous(algorithm) else _SECONDS_FOR_IDLE_ACTORS
         )
+        remote = self._roll.call(actors, seconds)
         local = self.ledger.report()
 
         updates: DefaultDict[str, Tally] = defaultdict(Tally, local.updates)

@@ -9,6 +9,7 @@ Upstream: https://github.com/ray-project/ray/blob/master/rllib/env/single_agent_
 import math
 from typing import Any, Dict
 
+from safe_rllib.core import releases
 from safe_rllib.core.ledger import ledger_of
 from safe_rllib.core.patcher import Args, Kwargs, Original
 from safe_rllib.core.shim import Shim, Target
@@ -29,9 +30,10 @@ def carry_forward(metrics: Dict[str, Any], latest: Dict[str, Any]) -> None:
 
 def _log_result(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Any:
     result, config, judge = kwargs["result"], algorithm.config, ledger_of(algorithm).judge
-    metrics = result.get("env_runners", result)
+    key = releases.episode_results_key()
+    metrics = result.get(key, result)
     if config.get("enable_env_runner_and_connector_v2", False) and config["input"] == "sampler":
-        metrics = result["env_runners"] = dict(result.get("env_runners", {}))
+        metrics = result[key] = dict(result.get(key, {}))
         carry_forward(metrics, vars(algorithm).setdefault(_LATEST, {}))
     length = max((episode.length for episode in judge.open_episodes), default=0)
     if length and math.isnan(metrics.get("episode_len_mean", 0)):

@@ -26,9 +26,8 @@ def _minibatches(wrapped: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
             f"A recurrent policy has {rows} rows, fewer than a minibatch of {size}. It is trained on them, "
             "where stock RLlib would drop them.",
         )
-    return wrapped(
-        **{**kwargs, "samples": samples.copy(), "sgd_minibatch_size": None}
-    )  # Training pads in place.
+    # A copy, since training pads in place.
+    return wrapped(**{**kwargs, "samples": samples.copy(), "sgd_minibatch_size": None})
 
 
 SHIM = Shim(

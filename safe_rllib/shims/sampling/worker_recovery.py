@@ -87,7 +87,7 @@ def _between_steps(wrapped: Original, iteration: Any, args: Args, kwargs: Kwargs
     """For APPO and IMPALA, which sample asynchronously and would spin with no workers."""
     should_stop, algorithm = wrapped(*args, **kwargs), iteration.algo
     groups = releases.worker_groups(algorithm)
-    if "learner_queue_size" in algorithm.config and groups and groups[0].num_remote_workers():
+    if releases.is_asynchronous(algorithm) and groups and groups[0].num_remote_workers():
         recovery, sampled = _recovery_of(groups[0]), getattr(iteration, "sampled", 0)
         if sampled and sampled != recovery.steps_sampled:
             recovery.deaths, recovery.steps_sampled = 0, sampled

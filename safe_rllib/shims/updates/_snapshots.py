@@ -7,7 +7,7 @@ from typing import Any, Callable, Deque, List
 
 import tree
 
-from safe_rllib.core import releases
+from safe_rllib.core import frameworks, releases
 from safe_rllib.core.errors import ConfigError
 from safe_rllib.core.patcher import attach
 from safe_rllib.shims.updates._tensorflow import load
@@ -107,7 +107,7 @@ def _slow_torch(trainer: Any, factor: float) -> None:
 
 def _copy_tensorflow(trainer: Any) -> Restore:
     _learning_rates(trainer)  # Fail now, not after hours.
-    weights = [v for network in _networks(trainer) for v in _called(network.variables)]
+    weights = [v for network in _networks(trainer) for v in frameworks.listed(network.variables)]
     saved = {id(variable): _read(trainer, variable) for variable in (*weights, *_moments(trainer))}
 
     def restore() -> None:
@@ -129,7 +129,10 @@ def _slow_tensorflow(trainer: Any, factor: float) -> None:
 def _moments(trainer: Any) -> List[Any]:
     rates = set(map(id, _learning_rates(trainer)))
     return [
-        v for optimizer in _optimizers(trainer) for v in _called(optimizer.variables) if id(v) not in rates
+        v
+        for optimizer in _optimizers(trainer)
+        for v in frameworks.listed(optimizer.variables)
+        if id(v) not in rates
     ]
 
 
@@ -146,10 +149,6 @@ def _learning_rates(trainer: Any) -> List[Any]:
     return list(
         {id(rate): rate for rate in [*rates, vars(trainer).get("cur_lr")] if hasattr(rate, "assign")}.values()
     )
-
-
-def _called(variables: Any) -> List[Any]:
-    return list(variables() if callable(variables) else variables)
 
 
 def _read(trainer: Any, variable: Any) -> Any:

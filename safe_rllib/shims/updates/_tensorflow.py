@@ -1,22 +1,15 @@
 """What the TensorFlow gradient guards share. They decide inside the graph, and report afterwards."""
 
-import functools
 from typing import Any, Callable, Dict, Iterable, List, Optional, Sequence, Tuple
 
 import tree
 
+from safe_rllib.core.frameworks import tensorflow
 from safe_rllib.core.ledger import Ledger
 from safe_rllib.shims.updates._diagnosis import Arrays, diagnose
 
 Pair = Tuple[Any, Any]  # A gradient and its variable.
 Skip = List[Tuple[str, float]]  # Each variable's name and squared gradient norm, in a skipped update.
-
-
-@functools.lru_cache(maxsize=None)
-def tensorflow() -> Any:
-    from ray.rllib.utils.framework import try_import_tf
-
-    return try_import_tf(error=True)[1]
 
 
 def pairs_in(structure: Any) -> List[Pair]:

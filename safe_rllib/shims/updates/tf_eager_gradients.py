@@ -13,6 +13,7 @@ from typing import Any, List, Optional
 
 import tree
 
+from safe_rllib.core import frameworks
 from safe_rllib.core.ledger import ledger_of, policy_id_of
 from safe_rllib.core.patcher import Args, Kwargs, Original, View, attach, first_argument, intercept
 from safe_rllib.core.shim import Shim, Target
@@ -46,7 +47,7 @@ class Guard:
 
     def apply_gradients(self, wrapped: Original, _: Any, args: Args, kwargs: Kwargs) -> None:
         """For gradients that were computed elsewhere, as in A3C."""
-        tf = _tensorflow.tensorflow()
+        tf = frameworks.tensorflow()
         gradients = [None if g is None else tf.convert_to_tensor(g) for g in first_argument(args, kwargs)]
         self._run_if_sound(lambda: wrapped(*args, **kwargs), list(zip(gradients, self._variables(True))))
         self._record({})
@@ -72,8 +73,7 @@ class Guard:
 
     def _variables(self, trainable: bool, model: Any = None) -> List[Any]:
         model = model or self._policy.model
-        variables = model.trainable_variables if trainable else model.variables
-        return list(variables() if callable(variables) else variables)  # A ModelV2, or else a Keras model.
+        return frameworks.listed(model.trainable_variables if trainable else model.variables)
 
     def _moving_statistics(self) -> List[Any]:
         if self._statistics is None:

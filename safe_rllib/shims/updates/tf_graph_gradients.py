@@ -16,6 +16,7 @@ from typing import Any, Callable, Dict, Iterator, List, Optional
 import numpy as np
 import tree
 
+from safe_rllib.core import frameworks
 from safe_rllib.core.ledger import ledger_of, policy_id_of
 from safe_rllib.core.patcher import Args, Kwargs, Original, View, attach, intercept
 from safe_rllib.core.shim import Shim, Target
@@ -42,7 +43,7 @@ class Gate:
             _being_built.reset(token)
 
     def build_if_sound(self, build: Callable[[], Any], final: List[Pair]) -> Any:
-        tf = _tensorflow.tensorflow()
+        tf = frameworks.tensorflow()
         if self.check is None:
             self.check = Check([*self.raw, *final])
             self._passes = self.check.passes(self._policy._optimizers, final)

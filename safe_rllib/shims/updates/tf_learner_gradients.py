@@ -8,7 +8,7 @@ Upstream: https://github.com/ray-project/ray/blob/releases/2.40.0/rllib/core/lea
 import functools
 from typing import Any, Dict, List
 
-from safe_rllib.core import releases
+from safe_rllib.core import frameworks, releases
 from safe_rllib.core.ledger import ledger_of
 from safe_rllib.core.patcher import Args, Kwargs, Original, first_argument, intercept
 from safe_rllib.core.shim import Shim, Target
@@ -65,7 +65,7 @@ class Guard:
 
     def _run_if_sound_everywhere(self, module_id: str, apply: Any, check: Check, *context: Any) -> None:
         """An optimizer sums gradients over the Learners, so all of them must step or none."""
-        tf = _tensorflow.tensorflow()
+        tf = frameworks.tensorflow()
 
         def decide(strategy: Any, squares: Any) -> None:
             check.squares = strategy.reduce(tf.distribute.ReduceOp.SUM, squares, axis=None)

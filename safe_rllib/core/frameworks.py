@@ -1,0 +1,25 @@
+"""What RLlib has loaded of torch, TensorFlow and Keras. Asking imports nothing that RLlib would not."""
+
+import functools
+from typing import Any, List, Optional
+
+
+@functools.lru_cache(maxsize=None)
+def tensorflow() -> Any:
+    from ray.rllib.utils.framework import try_import_tf
+
+    return try_import_tf(error=True)[1]
+
+
+def is_loaded(name: Optional[str]) -> bool:
+    """`name` is "torch" or "tensorflow". `None` stands for RLlib alone."""
+    from ray.rllib.utils.framework import try_import_tf, try_import_torch
+
+    if name == "torch":
+        return bool(try_import_torch()[0])
+    return name is None or bool(try_import_tf()[1])
+
+
+def listed(variables: Any) -> List[Any]:
+    """`variables` is a property of Keras's models, but a method of RLlib's and of older optimizers."""
+    return list(variables() if callable(variables) else variables)
