@@ -32,9 +32,10 @@ def test_mean_return_is_nan_until_an_episode_ends_and_then_stays(build, warnings
     algorithm = build(lab.config(stack=stack, env_config=long_episodes(250)))
     results = [algorithm.train() for _ in range(4)]
     np.testing.assert_array_equal([mean_return(result) for result in results], [math.nan, math.nan, 250, 250])
-    assert [so_far(result) for result in results] == [100, 200, 50, 150]
+    ahead = int(stack == "old")  # Its sampler steps the env once more before it hands over a batch.
+    assert [so_far(result) - ahead for result in results] == [100, 200, 50, 150]
     [warning] = warnings()
-    assert "The longest has 100 steps" in warning
+    assert f"The longest has {100 + ahead} steps" in warning
 
 
 def test_eight_recurrent_agents_with_long_episodes(build, warnings):

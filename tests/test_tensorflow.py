@@ -59,6 +59,18 @@ def test_routine_overflow_of_a_loss_scale_is_no_fault(build, warnings, stack):
     assert np.array_equal(before, lab.weights(algorithm))
 
 
+@pytest.mark.skipif(lab.FRAMEWORK != "tf2", reason="only eager policies convert their inputs")
+def test_inputs_become_the_same_tensors():
+    from ray.rllib.policy.eager_tf_policy import _convert_to_tf
+    from ray.rllib.policy.sample_batch import SampleBatch
+
+    columns = {kind: np.ones((2, 3), kind) for kind in ("bool", "uint8", "int64", "float32", "float64")}
+    batch = SampleBatch({**columns, "nested": {"tensor": tf.ones(2), "strided": np.arange(4)[::2]}})
+    stock = _convert_to_tf(batch)
+    safe_config()
+    assert repr(_convert_to_tf(batch)) == repr(stock)
+
+
 @pytest.mark.skipif(lab.FRAMEWORK != "tf", reason="only a static graph saves variables by name")
 def test_graph_has_the_same_variables_and_can_be_exported(build, tmp_path):
     stock = build(lab.config()).get_policy()

@@ -121,6 +121,11 @@ def setting(config: Any, name: str) -> Any:
     return config.get(_current(_SETTINGS[name]), None)
 
 
+def uses_gymnasium() -> bool:
+    """Whether envs have gymnasium's API, in which `reset` also returns infos, and not gym's."""
+    return installed() >= (2, 3)
+
+
 def episode_results_key() -> str:
     """Where a result holds the statistics of the new stack's episodes."""
     return str(_current(_EPISODE_RESULTS))

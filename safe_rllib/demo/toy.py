@@ -8,7 +8,7 @@ import numpy as np
 from safe_rllib.core import releases
 
 RAY = releases.installed()
-USES_GYMNASIUM = RAY >= (2, 3)
+USES_GYMNASIUM = releases.uses_gymnasium()
 gym: Any = importlib.import_module("gymnasium" if USES_GYMNASIUM else "gym")
 
 EPISODE_LENGTH = 10

@@ -1,8 +1,9 @@
 """Finds NaN and infinity in observations, rewards and actions, and tells a meant infinity from a fault."""
 
+import copy
 import math
 from collections.abc import Mapping
-from typing import Any, Optional, Set, Tuple
+from typing import Any, List, Optional, Set, Tuple
 
 import numpy as np
 import tree
@@ -11,6 +12,7 @@ Path = Tuple[Any, ...]
 Field = Tuple[Path, Any]
 
 _FLOATS, _INTEGERS, _NESTS = (float, np.floating), (int, np.integer), (dict, list, tuple, Mapping)
+_STEPS_TO_PROBE_FOR_REUSE = 20
 _SMALL = 32  # Up to this many numbers, Python adds them faster than numpy can be called.
 
 
@@ -59,6 +61,32 @@ def zeroed(value: Any) -> Any:
         )
 
     return tree.map_structure(mend, value)
+
+
+def number(reward: Any) -> float:
+    if isinstance(reward, (float, int, np.number)):
+        return float(reward)
+    return 0.0 if reward is None else float(np.sum(reward))
+
+
+class Keeper:
+    """Copies observations only if the env writes each into the same buffer, as its first steps show."""
+
+    def __init__(self) -> None:
+        self._probes_left, self._must_copy = _STEPS_TO_PROBE_FOR_REUSE, False
+
+    def keep(self, observations: Any, previous: Any) -> Any:
+        if self._probes_left and previous is not None:
+            self._probes_left -= 1
+            pairs = zip(_arrays(observations), _arrays(previous))
+            self._must_copy = self._must_copy or any(np.may_share_memory(*pair) for pair in pairs)
+        return copy.deepcopy(observations) if self._must_copy else observations
+
+
+def _arrays(observations: Any) -> List[Any]:
+    # The keys of a dict by agent may be of several types, which `tree` cannot sort.
+    parts = list(observations.values()) if isinstance(observations, dict) else observations
+    return [leaf for leaf in tree.flatten(parts) if isinstance(leaf, np.ndarray)]
 
 
 class Observations:

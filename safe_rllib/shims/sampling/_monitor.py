@@ -1,13 +1,9 @@
 """Follows the episodes of one worker's envs, step by step, in a form that every API stack can give."""
 
-import copy
 import math
 import time
 from dataclasses import dataclass, field
-from typing import Any, Collection, Dict, Mapping, NamedTuple, Optional, Sequence, Set
-
-import numpy as np
-import tree
+from typing import Any, Callable, Collection, Dict, Mapping, NamedTuple, Optional, Sequence, Set
 
 from safe_rllib.core import releases
 from safe_rllib.core.errors import ActionError, SamplingError
@@ -19,8 +15,7 @@ from safe_rllib.shims.sampling._endless import STEPS_BETWEEN_CHECKS, Limits
 ALL = "__all__"
 ONLY_AGENT = "agent0"
 ByAgent = Mapping[Any, Any]
-
-_STEPS_TO_PROBE_FOR_REUSE = 20
+Rows = Callable[[Any], Sequence[Any]]
 
 
 class Mend(NamedTuple):
@@ -53,7 +48,7 @@ class Monitor:
         self._envs_seen: Set[Any] = set()
         self._badly_begun: Set[Any] = set()
         self._last_good_batch: Any = None  # While there is one, it stands for each trace's `last_good`.
-        self._probes_left, self._must_copy = _STEPS_TO_PROBE_FOR_REUSE, False
+        self._keeper = values.Keeper()
 
     def check_actions(self, actions: Any) -> None:
         for action in values.non_finite_fields(actions):
@@ -63,6 +58,9 @@ class Monitor:
                     f"{values.describe('actions', action)}. The env is not to blame.\n{ActionError.ADVICE}"
                 )
             )
+
+    def is_open(self, env_id: Any) -> bool:
+        return env_id in self._traces
 
     def forget(self, env_id: Any) -> None:
         """The env's episode is over, so its next observation is a first one."""
@@ -74,15 +72,14 @@ class Monitor:
         for env_id in list(self._traces):
             self.forget(env_id)
 
-    def accept_batch(
-        self, observations: Any, rewards: Sequence[float], terminated: Any, truncated: Any
-    ) -> bool:
+    def accept_batch(self, step: Sequence[Any], rewards: Sequence[float], rows_of: Rows) -> bool:
         """Take in a vector env's step if all of it is good. If not, each of its rows must be observed."""
+        observations, terminated, truncated = step[0], step[2], step[-2]
         is_bad = values.non_finite_fields(observations) and self._observations.first_fault(
             observations, False
         )
         if not is_bad and math.isfinite(sum(rewards)) and not self._badly_begun:
-            self._last_good_batch = observations  # RLlib keeps it too, so no vector env may overwrite it.
+            self._last_good_batch = self._keeper.keep(observations, self._last_good_batch)
             for env_id, reward in enumerate(rewards):
                 trace = self._traces.get(env_id)
                 if trace is None:
@@ -91,9 +88,10 @@ class Monitor:
                     self._advance(env_id, trace, reward, terminated[env_id] or truncated[env_id])
             return True
         if self._last_good_batch is not None:
-            rows, self._last_good_batch = values.rows(self._last_good_batch), None
+            rows, self._last_good_batch = rows_of(self._last_good_batch), None
             for env_id, trace in self._traces.items():
-                trace.last_good = {ONLY_AGENT: rows[env_id]}
+                if trace.episode.length or not trace.last_good:  # Or else the env has been reset since.
+                    trace.last_good = {ONLY_AGENT: rows[env_id]}
         return False
 
     def observe(
@@ -105,13 +103,13 @@ class Monitor:
             return self._begin(env_id, observations)
         reward = 0.0
         for own in rewards.values():
-            reward += own if type(own) is float else _number(own)
+            reward += own if type(own) is float else values.number(own)
         is_suspect = values.non_finite_fields(observations) or not math.isfinite(reward)
         if env_id in self._badly_begun or (is_suspect and self._is_bad(env_id, observations, rewards)):
             self._ledger.envs.steps += 1
             self.forget(env_id)
             return Mend(self._mended(trace.last_good), truncates=True)
-        self._remember(trace, observations)
+        trace.last_good.update(self._keeper.keep(observations, trace.last_good))
         for agent in ended:
             trace.last_good.pop(agent, None)
         trace.steps_without_agents = 0 if trace.last_good else trace.steps_without_agents + 1
@@ -127,8 +125,7 @@ class Monitor:
         trace = self._open(env_id)
         is_bad = self._is_bad(env_id, observations, {})
         self._envs_seen.add(env_id)
-        self._last_good_batch = None
-        self._remember(trace, observations)
+        trace.last_good.update(self._keeper.keep(observations, None))
         if not is_bad:
             return None
         self._badly_begun.add(env_id)
@@ -171,17 +168,6 @@ class Monitor:
             for agent, seen in observations.items()
         }
 
-    def _remember(self, trace: _Trace, observations: ByAgent) -> None:
-        """Copy observations only if the env writes each into the same buffer, as its first steps show."""
-        if self._probes_left and trace.last_good:
-            self._probes_left -= 1
-            arrays = [
-                [leaf for leaf in tree.flatten(list(seen.values())) if isinstance(leaf, np.ndarray)]
-                for seen in (observations, trace.last_good)
-            ]
-            self._must_copy = self._must_copy or any(map(np.may_share_memory, *arrays))
-        trace.last_good.update(copy.deepcopy(observations) if self._must_copy else observations)
-
     def _check_length(self, env_id: Any, trace: _Trace) -> None:
         length = trace.episode.length
         advice = self._limits.advice(length, trace.steps_without_agents)
@@ -195,9 +181,3 @@ class Monitor:
                 f"{story} The worker cannot return before it does. {advice} For an evaluation that is "
                 "just long, raise evaluation_sample_timeout_s or set evaluation_duration_unit='timesteps'."
             )
-
-
-def _number(reward: Any) -> float:
-    if isinstance(reward, (float, int, np.number)):
-        return float(reward)
-    return 0.0 if reward is None else float(np.sum(reward))

@@ -13,6 +13,8 @@ from safe_rllib.shims.sampling._monitor import ALL, ONLY_AGENT, Monitor
 
 Step = Sequence[Any]
 
+_TRUNCATION = (False, True)  # Terminated, and truncated. Before gymnasium, Ray has one kind of end only.
+
 
 def mend_agents(monitor: Monitor, env_id: Any, step: Step) -> Optional[Tuple[Any, ...]]:
     """For one env whose parts are dicts by agent. Returns `None` if the step is good."""
@@ -25,20 +27,19 @@ def mend_agents(monitor: Monitor, env_id: Any, step: Step) -> Optional[Tuple[Any
     if not mend.truncates:
         return (mend.observations, *step[1:])
     agents = list(mend.observations)
-    terminated, truncated = (dict.fromkeys((*agents, ALL), flag) for flag in (False, True))
+    ends = [dict.fromkeys((*agents, ALL), flag) for flag in _TRUNCATION[-len(ends) :]]
     infos = {agent: step[-1].get(agent, {}) for agent in agents}
-    # Before gymnasium, Ray has one kind of end only.
-    return (mend.observations, dict.fromkeys(agents, 0.0), *[terminated, truncated][-len(ends) :], infos)
+    return (mend.observations, dict.fromkeys(agents, 0.0), *ends, infos)
 
 
 def mend_one(monitor: Monitor, env_id: Any, step: Step) -> Optional[Tuple[Any, ...]]:
     """For one single-agent env. Returns `None` if the step is good."""
-    observation, reward, terminated, truncated, info = step
-    ended = (ALL,) if terminated or truncated else ()
-    mend = monitor.observe(env_id, {ONLY_AGENT: observation}, {ONLY_AGENT: reward}, ended)
+    observation, reward, *ends, info = step
+    mend = monitor.observe(env_id, {ONLY_AGENT: observation}, {ONLY_AGENT: reward}, (ALL,) * any(ends))
     if mend is None:
         return None
-    return (mend.observations[ONLY_AGENT], *((0.0, False, True, info) if mend.truncates else step[1:]))
+    rest = (0.0, *_TRUNCATION[-len(ends) :], info) if mend.truncates else step[1:]
+    return (mend.observations[ONLY_AGENT], *rest)
 
 
 def mend_first(monitor: Monitor, env_id: Any, observation: Any, is_multi_agent: bool) -> Any:
@@ -61,7 +62,7 @@ def mend_first_rows(monitor: Monitor, observations: Any) -> Any:
 def mend_rows(monitor: Monitor, vector_env: Any, step: Step) -> Step:
     """For a single-agent vector env, whose parts have one row for each env."""
     observations, rewards, terminated, truncated, infos = step
-    if monitor.accept_batch(observations, np.asarray(rewards).tolist(), terminated, truncated):
+    if monitor.accept_batch(step, np.asarray(rewards).tolist(), values.rows):
         return step
     parts = list(step[:4])
     for index, row in enumerate(zip(values.rows(observations), rewards, terminated, truncated)):
@@ -73,7 +74,15 @@ def mend_rows(monitor: Monitor, vector_env: Any, step: Step) -> Step:
     return (*parts, infos)
 
 
-def mend_lists(monitor: Monitor, vector_env: Any, step: Step) -> Step:
+def mend_lists(monitor: Monitor, step: Step) -> Step:
+    """For the old stack's single-agent vector env, whose parts are lists. Its sampler resets the envs."""
+    if monitor.accept_batch(step, [*map(values.number, step[1])], list):
+        return step
+    rows = [mend_one(monitor, index, own) or own for index, own in enumerate(zip(*step))]
+    return tuple(map(list, zip(*rows)))
+
+
+def mend_lists_by_agent(monitor: Monitor, vector_env: Any, step: Step) -> Step:
     """For a multi-agent vector env, whose parts are lists of dicts."""
     for index, own in enumerate(zip(*step)):
         mended = mend_agents(monitor, index, own)

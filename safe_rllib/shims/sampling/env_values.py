@@ -15,7 +15,7 @@ from typing import Any
 
 from safe_rllib.core.patcher import Args, Kwargs, Original, first_argument, intercept
 from safe_rllib.core.shim import Shim, Target
-from safe_rllib.shims.sampling import _steps
+from safe_rllib.shims.sampling import _base_env, _steps
 from safe_rllib.shims.sampling._monitor import Monitor
 
 _MONITOR = "_safe_rllib_monitor"
@@ -29,40 +29,13 @@ def _monitor_of(worker: Any) -> Monitor:
 def _sample_base_env(wrapped: Original, worker: Any, args: Args, kwargs: Kwargs) -> Any:
     """The old stack, in which every kind of env is a `BaseEnv`."""
     sampler = vars(worker).get("sampler")
-    base_env = getattr(sampler, "base_env", None)
+    env = getattr(sampler, "base_env", None)
     # Only its client can end an external env's episode, and an asynchronous sampler never pauses.
-    if base_env is None or hasattr(base_env, "external_env") or isinstance(sampler, threading.Thread):
+    if env is None or hasattr(env, "external_env") or isinstance(sampler, threading.Thread):
         return wrapped(*args, **kwargs)
-    monitor = _monitor_of(worker)
-
-    def poll(poll: Original, *_: Any) -> Any:
-        results = poll()
-        *parts, _off_policy_actions = results
-        for env_id, observations in parts[0].items():
-            if isinstance(observations, Exception):
-                monitor.forget(env_id)
-                continue
-            mended = _steps.mend_agents(monitor, env_id, [part.get(env_id, {}) for part in parts])
-            for part, new in zip(parts, mended) if mended else ():
-                part[env_id] = new
-        return results
-
-    def try_reset(reset: Original, _: Any, args: Args, kwargs: Kwargs) -> Any:
-        monitor.forget(first_argument(args, kwargs))
-        results = reset(*args, **kwargs)
-        by_env = results[0] if isinstance(results, tuple) else results
-        for env_id, observations in by_env.items() if isinstance(by_env, dict) else ():
-            if isinstance(observations, dict):
-                by_env[env_id] = _steps.mend_first(monitor, env_id, observations, is_multi_agent=True)
-        return results
-
-    def send_actions(send: Original, _: Any, args: Args, kwargs: Kwargs) -> Any:
-        monitor.check_actions(first_argument(args, kwargs))
-        return send(*args, **kwargs)
-
     with contextlib.ExitStack() as stack:
-        for wrapper in (poll, try_reset, send_actions):
-            stack.enter_context(intercept(base_env, wrapper.__name__, wrapper))
+        for guard in _base_env.guards(_monitor_of(worker), env):
+            stack.enter_context(intercept(*guard))
         return wrapped(*args, **kwargs)
 
 
@@ -110,7 +83,7 @@ def _try_env_step(wrapped: Original, runner: Any, args: Args, kwargs: Kwargs) ->
         return step
     if isinstance(step[1], dict):  # One multi-agent env, which the runner resets by itself.
         return _steps.mend_agents(monitor, 0, step) or step
-    mend = _steps.mend_lists if isinstance(step[1][0], dict) else _steps.mend_rows
+    mend = _steps.mend_lists_by_agent if isinstance(step[1][0], dict) else _steps.mend_rows
     return mend(monitor, runner.env, step)
 
 

@@ -43,15 +43,22 @@ class Gate:
             _being_built.reset(token)
 
     def build_if_sound(self, build: Callable[[], Any], final: List[Pair]) -> Any:
+        """Operations that wait for the dead side of a switch do not run. That costs less than a `cond`."""
         tf = frameworks.tensorflow()
         if self.check is None:
             self.check = Check([*self.raw, *final])
-            self._passes = self.check.passes(self._policy._optimizers, final)
+            passes = self.check.passes(self._policy._optimizers, final)
+            skipped, applied = tf.raw_ops.Switch(data=self.check.squares, pred=passes)
+            self._skipped, self._applied = tf.identity(skipped), tf.identity(applied)
+            with tf.control_dependencies([self._applied]):
+                nothing = tf.zeros(0)
+            self._bad_squares = tf.raw_ops.Merge(inputs=[self._skipped, nothing]).output
             self._statistics = _tensorflow.moving_statistics(tf.compat.v1.global_variables())
-        build()  # Never run. It makes the optimizer's variables, which in a `cond` would get other names.
-        return tf.cond(
-            self._passes, lambda: tf.group([op for op in tree.flatten(build()) if op is not None]), tf.no_op
-        )
+        with tf.control_dependencies([self._applied]):
+            operations = [op for op in tree.flatten(build()) if op is not None]
+        with tf.control_dependencies(operations):
+            done = tf.identity(self._applied)
+        return tf.group(tf.raw_ops.Merge(inputs=[self._skipped, done]).output)
 
     def watch(self, session: Any, batch: Any) -> Any:
         """A stand-in for `session` that records the outcome of the update which it runs."""
@@ -59,10 +66,8 @@ class Gate:
         def run(fetches: Any, *args: Any, **kwargs: Any) -> Any:
             assert self.check is not None
             saved = session.run(self._statistics) if self._statistics else []
-            results, passed, squares = session.run(
-                (fetches, self._passes, self.check.squares), *args, **kwargs
-            )
-            skip = None if passed else list(zip(self.check.names, squares.tolist()))
+            results, squares = session.run([fetches, self._bad_squares], *args, **kwargs)
+            skip = list(zip(self.check.names, squares.tolist())) if len(squares) else None
             if skip:
                 for variable, value in zip(self._statistics, saved):
                     _tensorflow.load(session, variable, value)
