@@ -166,6 +166,15 @@ def _replay_settings(config, name, new):
     return settings
 
 
+def with_module(config, module_class):
+    """Make a new-stack `config` use a custom RLModule."""
+    from ray.rllib.core.rl_module import rl_module
+
+    if RAY >= (2, 40):
+        return config.rl_module(rl_module_spec=rl_module.RLModuleSpec(module_class))
+    return config.rl_module(rl_module_spec=rl_module.SingleAgentRLModuleSpec(module_class))
+
+
 def two_policies(config):
     """Make `config` train the policies "well" and "sick", of which only the second meets its fault."""
     config.env = TwoChasers

@@ -8,9 +8,10 @@ import sys
 
 import pytest
 import yaml
+from ray.rllib.utils.annotations import Deprecated
 
 from safe_rllib import SafeRLlibError, safe_config, status, uninstall
-from safe_rllib.core import carrier, releases
+from safe_rllib.core import carrier, frameworks, releases
 from safe_rllib.core.options import Options
 from safe_rllib.core.registry import Registry
 from safe_rllib.core.shim import Shim, Target
@@ -53,12 +54,7 @@ def test_status_follows_the_release_and_the_options():
 def test_install_is_idempotent_and_uninstall_restores_every_function():
     from safe_rllib.shims import SHIMS
 
-    targets = [
-        t
-        for shim in SHIMS
-        for t in shim.targets
-        if t.is_in(RAY) and (t.needs != "tensorflow" or not lab.TORCH)
-    ]
+    targets = [t for shim in SHIMS for t in shim.targets if t.is_in(RAY) and frameworks.is_loaded(t.needs)]
 
     def codes():
         return [target.find().__code__ for target in targets]
@@ -163,6 +159,17 @@ def double(value):
 def shims(second_target):
     negate = Target(f"{__name__}:double", lambda wrapped, _, args, kwargs: -wrapped(**kwargs))
     return [Shim("whole", "", (negate,)), Shim("broken", "", (negate, second_target))]
+
+
+class Old:
+    @Deprecated(error=False)
+    def triple(self, value):
+        return 3 * value
+
+
+@torch_only
+def test_target_behind_a_decorator_that_hides_its_parameters():
+    assert Target(f"{__name__}:Old.triple", None, ("value",)).find().__qualname__ == "Old.triple"
 
 
 BROKEN_TARGETS = pytest.mark.parametrize(

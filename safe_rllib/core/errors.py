@@ -29,6 +29,10 @@ class ConfigError(SafeRLlibError, ValueError):
     """The algorithm's settings cannot work."""
 
 
+class ModelError(SafeRLlibError):
+    """A model cannot be built, trained or saved as it is written."""
+
+
 class ActionError(TrainingError, ValueError):
     """A policy's outputs give no valid action. It is a `ValueError`, like the error that it explains."""
 

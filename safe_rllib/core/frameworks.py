@@ -12,12 +12,17 @@ def tensorflow() -> Any:
 
 
 def is_loaded(name: Optional[str]) -> bool:
-    """`name` is "torch" or "tensorflow". `None` stands for RLlib alone."""
+    """`name` is "torch", "tensorflow", "Keras 2" or "Keras 3". `None` stands for RLlib alone."""
     from ray.rllib.utils.framework import try_import_tf, try_import_torch
 
-    if name == "torch":
-        return bool(try_import_torch()[0])
-    return name is None or bool(try_import_tf()[1])
+    if name is None or name == "torch":
+        return name is None or bool(try_import_torch()[0])
+    return bool(try_import_tf()[1]) and name in ("tensorflow", "Keras 2" if keras_2_package() else "Keras 3")
+
+
+def keras_2_package() -> str:
+    """The package behind `tf.keras`, which has moved several times. Empty under Keras 3."""
+    return str(tensorflow().keras.Model.__module__.rpartition(".engine.training")[0])
 
 
 def listed(variables: Any) -> List[Any]:

@@ -27,6 +27,7 @@ class Report(NamedTuple):
     updates: Dict[str, Tally]
     envs: EnvTally
     open_episodes: List[Episode]
+    remarks: Dict[str, str]
     failure: Optional[SafeRLlibError]
 
 
@@ -47,6 +48,7 @@ class Ledger:
         self.open_episodes: Dict[Any, Episode] = {}  # Of the worker that samples for training.
         self.failure: Optional[SafeRLlibError] = None
         self._open: DefaultDict[str, Tally] = defaultdict(Tally)
+        self._remarks: Dict[str, str] = {}
         self._is_collected = False
         self._collecting_thread: Optional[int] = None
 
@@ -71,6 +73,13 @@ class Ledger:
             envs, self.envs = self.envs, EnvTally()
             self.judge.review_envs(envs)
 
+    def remark(self, topic: str, message: str) -> None:
+        """Log `message` in the algorithm's process, once for each topic."""
+        if self._may_raise():
+            self.judge.say_once(topic, message)
+        else:
+            self._remarks.setdefault(topic, message)
+
     def fail(self, error: SafeRLlibError) -> None:
         """Stop the run: at once if this thread can, and otherwise as soon as the algorithm looks."""
         if self._may_raise():
@@ -80,7 +89,8 @@ class Ledger:
     def report(self) -> Report:
         envs, self.envs = self.envs, EnvTally()
         failure, self.failure = self.failure, None
-        return Report(self.drain(), envs, list(self.open_episodes.values()), failure)
+        remarks, self._remarks = self._remarks, {}
+        return Report(self.drain(), envs, list(self.open_episodes.values()), remarks, failure)
 
     def drain(self) -> Dict[str, Tally]:
         """The updates since the last call, by policy."""

@@ -9,8 +9,10 @@ signature, so the same one can also be attached to a single object.
 import contextlib
 import inspect
 import itertools
+import threading
 import types
 from typing import Any, Callable, Dict, Iterator, Tuple
+from unittest import mock
 
 import wrapt
 
@@ -20,7 +22,11 @@ Original = Callable[..., Any]
 Wrapper = Callable[[Original, Any, Args, Kwargs], Any]
 Undo = Callable[[], None]
 
+# TensorFlow's AutoGraph leaves a function with this mark alone. For a trampoline, it would find no source.
+_NO_AUTOGRAPH = "autograph_info__"
+
 _hook_numbers = itertools.count()
+_shared_lock = threading.RLock()
 
 # A function accepts new code only with as many free variables as the old: hence the unreachable line.
 _TRAMPOLINE = """
@@ -48,12 +54,11 @@ def patch(function: types.FunctionType, wrapper: Wrapper, *, is_method: bool, un
 
     function.__globals__.update(hooks)
     function.__code__ = trampoline
-    # TensorFlow's AutoGraph leaves a function with this mark alone. It would find no source.
-    vars(function)["autograph_info__"] = None
+    vars(function)[_NO_AUTOGRAPH] = None
 
     def undo() -> None:
         function.__code__ = code
-        vars(function).pop("autograph_info__", None)
+        vars(function).pop(_NO_AUTOGRAPH, None)
         for name in hooks:
             del function.__globals__[name]
 
@@ -83,6 +88,23 @@ def intercept(owner: Any, name: str, wrapper: Wrapper) -> Iterator[None]:
         yield
     finally:
         undo()
+
+
+@contextlib.contextmanager
+def intercept_shared(owner: Any, name: str, wrapper: Wrapper) -> Iterator[None]:
+    """`intercept` for a class or a module, and only in this thread. A method's instance comes in `args`."""
+    thread = threading.get_ident()
+
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return original(*args, **kwargs)
+        return wrapper(original, None, args, kwargs)
+
+    vars(replacement)[_NO_AUTOGRAPH] = None
+    with _shared_lock:
+        original = getattr(owner, name)
+        with mock.patch.object(owner, name, replacement):
+            yield
 
 
 class View:

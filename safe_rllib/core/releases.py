@@ -176,6 +176,16 @@ def modules(learner: Any) -> Dict[str, Any]:
     return {module_id: learner.module[module_id] for module_id in learner.module.keys()}  # noqa: SIM118
 
 
+def plain_dict(by_module: Any) -> Dict[Any, Any]:
+    """A Learner's batch or outputs by module. Early releases hold them in a `NestedDict`."""
+    by_module = getattr(by_module, "policy_batches", by_module)
+    return by_module if isinstance(by_module, dict) else dict(by_module.asdict())
+
+
+def is_compiled(learner: Any) -> bool:
+    return any(vars(learner).get(f"_torch_compile_{what}") for what in ("complete_update", "forward_train"))
+
+
 def module_optimizers(learner: Any) -> Dict[str, List[Any]]:
     return dict(_current(_MODULE_OPTIMIZERS)(learner))
 

@@ -5,7 +5,7 @@ import inspect
 import types
 from typing import Any, NamedTuple, Optional, Tuple
 
-from safe_rllib.core import releases
+from safe_rllib.core import frameworks, releases
 from safe_rllib.core.patcher import Wrapper
 from safe_rllib.core.releases import Release
 
@@ -13,12 +13,12 @@ from safe_rllib.core.releases import Release
 class Target(NamedTuple):
     """One function to wrap, and the Ray releases that have it."""
 
-    path: str  # "module:function" or "module:Class.method"
+    path: str  # "module:function" or "module:Class.method". `{keras}` stands for Keras 2's package.
     wrapper: Wrapper
     parameters: Tuple[str, ...] = ()  # Those that the wrapper relies on.
     since: Release = releases.OLDEST
     before: Optional[Release] = None
-    needs: Optional[str] = None  # "torch" or "tensorflow"
+    needs: Optional[str] = None  # A name that `frameworks.is_loaded` knows.
     unless: str = ""  # For a hot function: an expression in its parameters that makes the wrapper needless.
 
     def is_in(self, release: Release) -> bool:
@@ -26,25 +26,37 @@ class Target(NamedTuple):
 
     @property
     def is_method(self) -> bool:
-        return "." in self.path.partition(":")[2]
+        return "." in self.path.partition(":")[2] and not self.path.endswith(".__new__")
 
     def find(self) -> types.FunctionType:
         """Import the function. Raises `LookupError` if it is not there as the wrapper expects it."""
         module, _, names = self.path.partition(":")
+        if "{keras}" in module:
+            module = module.format(keras=frameworks.keras_2_package())
         try:
             found: Any = importlib.import_module(module)
             for name in names.split("."):
                 found = vars(found)[name]
         except (ImportError, KeyError) as error:
             raise LookupError(f"{self.path} was not found ({error!r})") from error
-        if not isinstance(found, types.FunctionType):
-            found = inspect.unwrap(found)  # Another library's proxy, which keeps calling the function.
+        found = _undecorated(found)
         if not isinstance(found, types.FunctionType):
             raise LookupError(f"{self.path} is not a function")
         missing = set(self.parameters) - set(inspect.signature(found).parameters)
         if missing:
             raise LookupError(f"{self.path} has no parameter {', '.join(sorted(missing))}")
         return found
+
+
+def _undecorated(found: Any) -> Any:
+    """The function behind proxies, and behind decorators that take any arguments. They keep calling it."""
+    if type(found) is types.FunctionType and found.__code__.co_argcount:
+        return found
+    inner = found.__func__ if isinstance(found, staticmethod) else getattr(found, "__wrapped__", None)
+    if inner is None:  # RLlib's `@Deprecated` has it only in its closure.
+        cells = (cell.cell_contents for cell in getattr(found, "__closure__", None) or ())
+        inner = next(filter(inspect.isfunction, cells), None)
+    return found if inner is None else _undecorated(inner)
 
 
 class Shim(NamedTuple):

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Dict, List, Mapping, NamedTuple, Optional, Set, Tuple
 
 from safe_rllib.core.errors import SamplingError, StallError, TrainingError
@@ -49,13 +49,11 @@ class EnvTally:
     steps: int = 0
     bad_steps: int = 0
     first_bad: Optional[str] = None
-    remarks: Dict[str, str] = field(default_factory=dict)  # By topic. Each topic is logged once.
 
     def add(self, other: "EnvTally") -> None:
         self.steps += other.steps
         self.bad_steps += other.bad_steps
         self.first_bad = self.first_bad or other.first_bad
-        self.remarks.update(other.remarks)
 
 
 @dataclass
@@ -106,8 +104,6 @@ class Judge:
         self.counters["bad_env_steps"] += tally.bad_steps
         excess = self._excess_bad_steps + tally.bad_steps - _BAD_STEP_RATE * tally.steps
         self._excess_bad_steps = min(max(excess, 0), BAD_STEP_ALLOWANCE)
-        for topic, remark in tally.remarks.items():
-            self.say_once(topic, remark)
         if not tally.bad_steps:
             return
         if self._options.strict:

@@ -1,5 +1,13 @@
 """Every shim, in the order in which they are applied."""
 
+from safe_rllib.shims.models import (
+    eager_variables,
+    keras_3,
+    keras_predict,
+    tensor_misuse,
+    tf_untrained,
+    torch_untrained,
+)
 from safe_rllib.shims.runs import delivery, supervision
 from safe_rllib.shims.sampling import (
     batch_settings,
@@ -47,4 +55,10 @@ SHIMS = (
     short_batches.SHIM,
     episode_metrics.SHIM,
     pbt_ranking.SHIM,
+    keras_predict.SHIM,
+    eager_variables.SHIM,
+    tensor_misuse.SHIM,
+    keras_3.SHIM,
+    tf_untrained.SHIM,
+    torch_untrained.SHIM,
 )

@@ -82,6 +82,9 @@ class Run:
         self._remote_episodes = {actor: self._remote_episodes.get(actor, []) for actor in actors}
         judge.open_episodes = list(itertools.chain(local.open_episodes, *self._remote_episodes.values()))
 
+        for report in (local, *remote.values()):
+            for topic, message in report.remarks.items():
+                judge.say_once(topic, message)
         judge.review(updates)
         for report in (local, *remote.values()):
             if report.failure is not None:

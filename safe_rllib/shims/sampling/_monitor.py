@@ -175,7 +175,7 @@ class Monitor:
             return
         where = f"{self._name}, env {env_id}"
         story = f"An episode in {where}, looks as if it will never end: it has {length:,} steps."
-        self._ledger.envs.remarks.setdefault("endless episode", f"{story} {advice}")
+        self._ledger.remark("endless episode", f"{story} {advice}")
         if self._limits.blocks_worker(length, time.monotonic() - trace.began):
             raise SamplingError(
                 f"{story} The worker cannot return before it does. {advice} For an evaluation that is "

@@ -1,0 +1,1 @@
+"""Guards on custom models: they train, or say why they cannot."""
