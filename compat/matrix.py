@@ -14,6 +14,7 @@ class Cell(NamedTuple):
 
 
 QUICK = "-m 'not slow'"
+TF_MODELS = "tests/test_keras_predict.py tests/test_tf_models.py"
 
 CELLS = (
     Cell(
@@ -23,7 +24,11 @@ CELLS = (
         date="2024-04-01",
         packages=("tensorflow-cpu==2.15.0", "tensorflow-probability==0.23.0"),
         torch="torch==2.13.0",
-        runs=("--framework=torch", "--framework=tf2 -k 'traced or not (APPO or IMPALA or DQN or SAC)'"),
+        runs=(
+            "--framework=torch",
+            "--framework=tf2 -k '(traced or not (APPO or IMPALA or DQN or SAC)) and "
+            "(test_learner or bit_for_bit or not (keras_predict or tf_models))'",
+        ),
     ),
     Cell(
         name="2.0",
@@ -39,9 +44,12 @@ CELLS = (
         python="3.11",
         ray="ray[rllib]",
         date=None,
-        packages=(),
+        packages=("tensorflow", "tf-keras"),
         torch="torch==2.13.0",
-        runs=(f"--framework=torch {QUICK}",),  # CI's run of the README's command has the slow tests.
+        runs=(  # CI's run of the README's command has the other torch tests.
+            "--framework=torch tests/test_install.py",
+            "--framework=tf2 tests/test_keras_3.py",
+        ),
     ),
     Cell(
         name="2.4",
@@ -57,8 +65,8 @@ CELLS = (
         python="3.7",
         ray="ray[rllib]==2.7.1",
         date="2023-11-15",
-        packages=("setuptools",),
+        packages=("setuptools", "tensorflow-cpu==2.11.0", "tensorflow-probability==0.19.0"),
         torch="torch==1.12.1",
-        runs=(f"--framework=torch {QUICK}",),
+        runs=(f"--framework=torch {QUICK}", f"--framework=tf2 {TF_MODELS}", f"--framework=tf {TF_MODELS}"),
     ),
 )

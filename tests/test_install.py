@@ -40,6 +40,15 @@ def test_auto_switches_the_guards_on_and_loads_no_more_frameworks_than_rllib():
     assert python(code).split()[-2:] == ["applied", "False"]
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(lab.TORCH, reason="needs TensorFlow to be installed")
+def test_loads_no_framework_that_rllib_has_not():
+    code = "import sys, ray.rllib.algorithms.ppo; before = set(sys.modules); import safe_rllib.auto\n"
+    loaded = python(code + "print(*set(sys.modules) - before)").split()
+    assert "safe_rllib.auto" in loaded
+    assert not {"torch", "tensorflow", "keras", "tf_keras", "tensorflow_probability"} & set(loaded)
+
+
 def test_status_follows_the_release_and_the_options():
     assert {s.state for s in status().values()} == {"disabled"}
     safe_config(disable=["kl_coeff"])

@@ -1,5 +1,6 @@
 """Keras's `predict` and `predict_on_batch` inside a model's `forward`."""
 
+import contextlib
 import re
 import subprocess
 import sys
@@ -121,7 +122,9 @@ def test_keras_is_as_ever_outside_the_passes(build):
 
     algorithm = build(safe_config(nets.config("old", run, net=Net)))
     algorithm.train()
-    outside(algorithm.get_policy().model)
+    policy = algorithm.get_policy()
+    with policy.get_session().as_default() if policy.get_session() else contextlib.nullcontext():
+        outside(policy.model)
     assert kinds == {np.ndarray}
 
 

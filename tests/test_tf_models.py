@@ -106,15 +106,16 @@ def test_layer_in_a_branch_that_setting_up_does_not_take(build):
 
 @each_mode
 def test_layer_held_in_a_plain_object(build, stack):
-    config = nets.config(
-        stack,
-        lambda net, x: net.head(net.body.layers[0](x)),
-        lambda: SimpleNamespace(layers=[nets.model(2, 8)]),
-    )
-    stock = build(config)
-    assert saved_count(stock) == 4 and not nets.moves(stock, lambda net: net.body.layers[0])
-    with pytest.raises(SafeRLlibError, match=r"self.body.layers\[0\] is in use.*never trained, saved"):
-        build(safe_config(config)).train()
+    def config():
+        def make():
+            return SimpleNamespace(layers=[nets.model(2, 8)])
+
+        return nets.config(stack, lambda net, x: net.head(net.body.layers[0](x)), make)
+
+    stock = build(config())
+    assert (saved_count(stock), nets.moves(stock, lambda net: net.body.layers[0])) == (4, GRAPH)
+    with pytest.raises(SafeRLlibError, match=r"self.body.layers\[0\] is in use.*never.* saved"):
+        build(safe_config(config())).train()
 
 
 @each_mode
@@ -168,6 +169,7 @@ class Healthy(nets.Net):
         self.hidden.frozen.trainable = False
         self.spare, self.target_body = nets.model(2, 8), nets.model(2, 8)
         self.shared = [self.body]
+        self.noisy.notes = {"tracked": (self.body,)}  # Keras wraps these in types of its own.
         self.inner = FullyConnectedNetwork(obs_space, action_space, 8, model_config, "inner")
 
     def forward(self, input_dict, state, seq_lens):

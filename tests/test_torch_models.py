@@ -191,6 +191,7 @@ class Healthy(nn.Module):
     def __init__(self):
         super().__init__()
         self.encoder = nn.Sequential(linear(), nn.Dropout(0.3), nn.BatchNorm1d(8))
+        self.scripted = torch.jit.script(nn.Sequential(linear()))
         self.shared, self.frozen = [self.encoder], [linear().requires_grad_(False)]
         self.target_encoder, self.spare, self.unused = linear(), linear(), [linear()]
         self.value_head, self.log_std = nn.Linear(8, 1), nn.Parameter(torch.zeros(2))
@@ -199,7 +200,7 @@ class Healthy(nn.Module):
         self.encoder.train(len(rows) > 1)
         with torch.no_grad():
             target = self.target_encoder(rows)
-        features = self.shared[0](rows) + self.frozen[0](rows) + target
+        features = self.shared[0](rows) + self.frozen[0](rows) + self.scripted(rows) + target
         self.value_head(features)
         self.logged = features.detach().mean()
         return features
@@ -218,6 +219,15 @@ def test_healthy_model_is_untouched_and_raises_no_alarm(build, warnings, name, s
     safe_config()
     assert np.array_equal(weights(), stock)
     assert not warnings()
+
+
+@pytest.mark.skipif(not hasattr(torch, "compile"), reason="needs torch 2")
+def test_compiled_layer_is_left_alone(build, warnings):
+    def make():
+        return torch.compile(linear(), backend="eager", fullgraph=True)
+
+    algorithm = build(safe_config(config("old", lambda net, rows: net.head(net.body(rows)), make)))
+    assert moves(algorithm, lambda net: net.body) and not warnings()
 
 
 def test_encoder_that_another_policy_trains(build, warnings):
@@ -253,7 +263,12 @@ def test_halves_of_rllibs_models_that_go_unused(build, warnings):
 @each_sampler
 @pytest.mark.parametrize(
     ("name", "model"),
-    [("PPO", {"use_lstm": True, "lstm_cell_size": 4}), ("APPO", {}), ("DQN", {}), ("SAC", {})],
+    [
+        ("PPO", {"use_lstm": True, "lstm_cell_size": 4, "max_seq_len": 5}),
+        ("APPO", {}),
+        ("DQN", {}),
+        ("SAC", {}),
+    ],
 )
 def test_rllibs_own_models_raise_no_alarm_even_when_checked(build, warnings, monkeypatch, stack, name, model):
     if (name, stack) == ("DQN", "old") and lab.RAY >= (2, 43):

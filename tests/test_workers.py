@@ -122,6 +122,19 @@ def test_workers_that_may_not_restart(build):
 
 
 @slow
+@since(2, 38)
+def test_workers_that_cannot_start_are_quoted(build):
+    class Broken(Chase):
+        def __init__(self, env_config):
+            raise ZeroDivisionError("no gears")
+
+    with pytest.raises(IndexError):
+        build(remote(env=Broken))
+    with pytest.raises(SafeRLlibError, match=r"(?s)No worker could be started.*no gears"):
+        build(safe_config(remote(env=Broken)))
+
+
+@slow
 @since(2, 34)
 def test_slow_workers_are_waited_for(build, warnings):
     def fault(env, observation, reward):

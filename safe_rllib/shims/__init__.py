@@ -18,6 +18,7 @@ from safe_rllib.shims.sampling import (
     pbt_ranking,
     short_batches,
     worker_recovery,
+    worker_startup,
 )
 from safe_rllib.shims.updates import (
     distribution_checks,
@@ -49,6 +50,7 @@ SHIMS = (
     rewind.SHIM,
     env_values.SHIM,
     worker_recovery.SHIM,
+    worker_startup.SHIM,
     empty_batches.SHIM,
     learner_threads.SHIM,
     batch_settings.SHIM,

@@ -44,11 +44,13 @@ class Watch(contextlib.ExitStack):
         self._has_frozen_layer = False
 
     def start(self) -> bool:
-        """Does nothing if the models are RLlib's own."""
+        """Does nothing if the models are RLlib's own, or hold compiled layers, which hooks would disturb."""
         import torch
 
         parts = _parts.walk(self._models, is_layer)
-        if not _parts.has_users_layer(parts, is_layer):
+        attributes = [vars(part.value) for part in parts if is_layer(part.value)]
+        is_compiled = any("dynamo_ctx" in own or own.get("_compiled_call_impl") for own in attributes)
+        if is_compiled or not _parts.has_users_layer(parts, is_layer):
             return False
         self._hook(part.value for part in parts if isinstance(part.value, torch.Tensor))
         self.callback(torch.nn.modules.module.register_module_forward_hook(self._after_forward).remove)

@@ -56,10 +56,13 @@ def find(parts: Sequence[Part], evidence: Evidence) -> Dict[Problem, List[Option
     """Each problem, with the parts that have it. A weight that the model does not hold has no part."""
     by_id = {id(part.value): part for part in parts}
     live = {_attribute(by_id[weight]) for weight in evidence.reached if weight in by_id}
+    saved = {_attribute(by_id[weight]) for weight in evidence.saved if weight in by_id}
     found: Dict[Problem, List[Optional[Part]]] = {}
     held = [weight for weight in by_id if weight in evidence.reached or weight in evidence.ran]
     for weight in (*held, *(evidence.reached - set(by_id))):
         part = by_id.get(weight)
+        if part and part.is_rllibs and weight not in evidence.saved and _attribute(part) in saved:
+            continue  # RLlib's own tf2 attention has variables of one name, of which it finds only the last.
         if weight in evidence.reached:
             problem = _problem_with_gradient(weight, part, evidence)
         else:
@@ -70,8 +73,8 @@ def find(parts: Sequence[Part], evidence: Evidence) -> Dict[Problem, List[Option
 
 
 def _problem_with_gradient(weight: int, part: Optional[Part], evidence: Evidence) -> Optional[Problem]:
-    is_optimized = weight in evidence.optimized
-    if weight in evidence.made_at and not is_optimized:
+    is_optimized, is_target = weight in evidence.optimized, part is not None and _is_named(part, "target")
+    if weight in evidence.made_at and not is_optimized and not is_target:
         return made_in_pass(evidence.made_at[weight])
     if part is None:
         return None
@@ -80,9 +83,10 @@ def _problem_with_gradient(weight: int, part: Optional[Part], evidence: Evidence
         return Problem(
             f"is in use, but is held where RLlib does not find it, so it is never {lost}.\n"
             f"Next step: {_HOW_TO_HOLD[evidence.framework]}",
-            is_fatal=not is_optimized and not _is_named(part, "target"),
+            # A torch user who steps the part has taken charge of it. A static graph steps whatever it finds.
+            is_fatal=not (is_optimized and evidence.framework == "torch") and not is_target,
         )
-    if not is_optimized and not _is_named(part, "target"):
+    if not is_optimized and not is_target:
         return Problem("gets a gradient but is in no optimizer, so it is never trained.", is_fatal=False)
     return None
 

@@ -1,11 +1,11 @@
 """Reads from a policy's static graph which variables its update uses and trains."""
 
-from typing import Any, Iterable, Sequence, Set
+from typing import Any, Iterable, List, Sequence, Set
 
 import tree
 
 from safe_rllib.core import frameworks
-from safe_rllib.shims.models import _passes, _tape
+from safe_rllib.shims.models import _parts, _passes, _tape
 from safe_rllib.shims.models._findings import Evidence, cut, ids
 from safe_rllib.shims.models._parts import Part
 
@@ -20,19 +20,27 @@ def evidence(policy: Any, parts: Sequence[Part], saved: Set[int], output_is_the_
     def among(operations: Set[Any]) -> Set[int]:
         return ids(variable for variable in variables if variable.op in operations)
 
-    used = upstream(policy._losses, differentiably=False)
-    ran, reached = among(used), among(upstream(policy._losses, differentiably=True))
-    optimized = ids(tree.flatten(policy._grads_and_vars)[1::2]) & saved
+    ran, reached = among(upstream(policy._losses, False)), among(upstream(policy._losses, True))
+    logits = [] if policy._dist_inputs is None else [policy._dist_inputs]
+    acting = among(upstream(logits, True))  # A layer that each call makes anew is another one here.
+    held = ids(part.value for part in parts)
+    optimized = ids(tree.flatten(policy._grads_and_vars)[1::2]) & held
     found = Evidence("tf", saved, optimized, reached - fixed, ran - fixed)
+    strays = (reached | acting) - held - ids(_targets(policy))
     for variable in variables:
-        if id(variable) in reached - ids(part.value for part in parts):
+        if id(variable) in strays:
             site = _passes.site_in_pass(_passes.of_summaries(variable.op.traceback))
-            found.made_at.update({} if site is None else {id(variable): site})
-    if found.ran - reached:
-        found.cuts = dict.fromkeys(found.ran - reached, cut("its output is stopped on its way to the loss"))
-        logits = [policy._dist_inputs] if output_is_the_policy and policy._dist_inputs is not None else []
-        found.output_is_cut = bool(logits) and not among(upstream(logits, True)) and not ran & fixed
+            if site is not None:
+                found.reached.add(id(variable))
+                found.made_at[id(variable)] = site
+    found.cuts = dict.fromkeys(ran - reached, cut("its output is stopped on its way to the loss"))
+    found.output_is_cut = output_is_the_policy and bool(logits) and not acting and not ran & fixed
     return found
+
+
+def _targets(policy: Any) -> List[Any]:
+    target = vars(policy).get("target_model")
+    return [part.value for part in _parts.walk({"target": target}, _tape.is_layer)]
 
 
 def upstream(tensors: Iterable[Any], differentiably: bool) -> Set[Any]:

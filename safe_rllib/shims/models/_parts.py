@@ -3,7 +3,7 @@
 import collections
 import itertools
 import types
-from typing import Any, Callable, Deque, Dict, Iterable, Iterator, List, Mapping, NamedTuple, Tuple
+from typing import Any, Callable, Dict, Iterable, Iterator, List, Mapping, NamedTuple, Optional, Tuple
 
 from safe_rllib.shims.models._passes import is_users
 
@@ -16,34 +16,29 @@ _TORCH_REGISTRIES = ("_modules", "_parameters")  # They stand for attributes.
 class Part(NamedTuple):
     value: Any
     owner: str  # The id of the policy or module.
-    path: Tuple[str, ...]  # It ends at the first of a library's layers: what lies within is not the user's.
+    path: Tuple[str, ...] = ()
+    layer: Optional[int] = None  # If it lies within a library's layer, the length of that layer's path.
+    is_rllibs: bool = False  # It lies within one of RLlib's own layers.
 
     @property
     def name(self) -> str:
-        return "self" + "".join(self.path)
+        """What lies within a library's layer goes by that layer's name."""
+        return "self" + "".join(self.path[: self.layer])
 
 
 def walk(models: Mapping[str, Any], is_layer: Callable[[Any], bool]) -> List[Part]:
     """All that can be reached from `models`, by policy id. Each object comes once, by its shortest path."""
-    queue: Deque[Tuple[Part, Tuple[str, ...], bool]] = collections.deque(
-        (Part(model, owner, ()), (), False) for owner, model in models.items()
-    )
+    parts = [Part(model, owner) for owner, model in models.items()]
     seen = {id(model) for model in models.values()}
-    parts: List[Part] = []
-    while queue and len(parts) < _MOST_OBJECTS:
-        part, full_path, is_within_layer = queue.popleft()
-        parts.append(part)
-        if is_users(type(part.value)):
-            is_within_layer = False
-        elif full_path and is_layer(part.value):
-            is_within_layer = True
-        for step, child in itertools.islice(_children(part.value, is_layer), _MOST_ITEMS):
+    for value, owner, path, layer, is_rllibs in itertools.islice(parts, _MOST_OBJECTS):  # It grows as we go.
+        if is_users(type(value)):
+            layer, is_rllibs = None, False
+        elif path and is_layer(value):
+            layer, is_rllibs = layer or len(path), is_rllibs or type(value).__module__.startswith("ray.")
+        for step, child in itertools.islice(_children(value, is_layer), _MOST_ITEMS):
             if not isinstance(child, _OPAQUE) and id(child) not in seen:
                 seen.add(id(child))
-                path = (*full_path, step)
-                queue.append(
-                    (Part(child, part.owner, part.path if is_within_layer else path), path, is_within_layer)
-                )
+                parts.append(Part(child, owner, (*path, step), layer, is_rllibs))
     return parts
 
 
@@ -53,7 +48,7 @@ def has_users_layer(parts: Iterable[Part], is_layer: Callable[[Any], bool]) -> b
 
 def _children(value: Any, is_layer: Callable[[Any], bool]) -> Iterator[Tuple[str, Any]]:
     if isinstance(value, dict):
-        yield from ((f"[{key!r}]", item) for key, item in list(dict.items(value)))
+        yield from ((f"[{key!r}]", item) for key, item in list(value.items()))
     elif isinstance(value, _SEQUENCES):
         yield from (
             (f"[{index}]", item) for index, item in enumerate(list(itertools.islice(value, _MOST_ITEMS)))
@@ -61,7 +56,7 @@ def _children(value: Any, is_layer: Callable[[Any], bool]) -> Iterator[Tuple[str
     elif is_layer(value) or _is_plain(value):
         attributes: Dict[str, Any] = dict(getattr(value, "__dict__", {}))
         for registry in _TORCH_REGISTRIES if is_layer(value) else ():
-            attributes.update(attributes.pop(registry, {}))
+            attributes.update(attributes.pop(registry, {}).items())
         for name in sorted(attributes, key=lambda name: name.startswith("_")):
             yield f"[{name}]" if name.isdigit() else f".{name}", attributes[name]
 

@@ -95,4 +95,4 @@ def _library_of(file: str) -> Optional[str]:
         folders = getattr(sys.modules.get(name), "__path__", ())
         if any(file.startswith(folder + os.sep) for folder in folders):
             return name
-    return None
+    return "python" if os.path.dirname(file) == os.path.dirname(os.__file__) else None

@@ -94,9 +94,7 @@ class Watch(contextlib.ExitStack):
         fixed, held = frozen(parts), ids(part.value for part in parts) | set(self._made_at)
         watched = [v for v in self.tape.watched_variables() if v.dtype.is_floating and id(v) in held]
         ran = [variable for variable in watched if id(variable) not in fixed]
-        evidence = Evidence(
-            "tf", saved, self._optimized & saved, self._reached - fixed, ids(ran), self._made_at
-        )
+        evidence = Evidence("tf", saved, self._optimized, self._reached - fixed, ids(ran), self._made_at)
         suspects = [variable for variable in ran if id(variable) not in self._reached]
         if not suspects:
             return evidence

@@ -1,0 +1,95 @@
+"""Usage: python benchmarks/models.py {torch,tf,tf2,tf2-traced}
+
+Times the build of an algorithm with a custom model, guarded against stock. With tf2, it also times a
+redirected `predict` against a direct call of the model, and against Keras's own `predict`.
+"""
+
+import gc
+import itertools
+import logging
+import sys
+import time
+
+import numpy as np
+import ray
+import training
+from ray.rllib.models.tf.fcnet import FullyConnectedNetwork as KerasNetwork
+from ray.rllib.models.torch.fcnet import FullyConnectedNetwork as TorchNetwork
+from ray.rllib.utils.framework import try_import_tf
+
+import safe_rllib
+
+
+class Timed(KerasNetwork):
+    """Runs `job` inside its forward pass."""
+
+    job = None
+
+    def forward(self, input_dict, state, seq_lens):
+        if self.job is not None:
+            self.job(input_dict["obs"])
+        return super().forward(input_dict, state, seq_lens)
+
+
+class Custom(TorchNetwork):
+    pass
+
+
+def seconds(work, *arguments):
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
+
+
+def build(framework: str, workers: int = 0):
+    model = {**ray.rllib.models.MODEL_DEFAULTS, "custom_model": Custom if framework == "torch" else Timed}
+    return training.build("PPO", "old", framework, {"workers": workers, "model": model})
+
+
+def builds(framework: str, workers: int, rounds: int) -> None:
+    times, built = {run: [] for run in training.RUNS}, [build(framework)]
+    for order in itertools.islice(itertools.cycle(itertools.permutations(training.RUNS)), rounds):
+        for run in order:
+            built.pop().stop()
+            training.switch(run)
+            gc.collect()
+            times[run].append(seconds(lambda: built.append(build(framework, workers))))
+    guarded, control = (training.describe(times[run], times["stock"]) for run in ("guarded", "control"))
+    print(f"Build, {framework}, {workers} workers: guarded {guarded}, control {control}")
+
+
+def calls(rows: int, is_frozen: bool) -> None:
+    safe_rllib.safe_config()
+    model = build("tf2").get_policy().model
+    network, batch = model.base_model, try_import_tf()[1].ones((rows, 4))
+    network.trainable = not is_frozen
+    times = {"direct": [], "control": [], "redirected": []}
+
+    def job(inputs):
+        for order in itertools.islice(itertools.cycle(itertools.permutations(times)), 900):
+            for name in order:
+                times[name].append(seconds(network.predict if name == "redirected" else network, inputs))
+
+    model.job = job
+    model({"obs": batch})
+    stock = np.median([seconds(lambda: network.predict(batch, verbose=0)) for _ in range(20)])
+    redirected, control = (
+        training.describe(times[name], times["direct"]) for name in ("redirected", "control")
+    )
+    print(
+        f"predict, {rows} rows{', frozen' * is_frozen}: {redirected} of a direct call, control {control}; "
+        f"{np.median(times['redirected']) / stock:.3f} of Keras's own"
+    )
+
+
+if __name__ == "__main__":
+    framework = sys.argv[1]
+    if framework.startswith("tf2"):
+        try_import_tf()[0].enable_eager_execution()
+    ray.init(address="local", include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+    if framework == "tf2":
+        for rows, is_frozen in ((1, False), (1024, False), (1, True)):
+            calls(rows, is_frozen)
+    builds(framework, workers=0, rounds=12 if framework == "tf" else 60)
+    if framework == "torch":
+        builds(framework, workers=1, rounds=6)
