@@ -1,4 +1,4 @@
-"""Usage: python benchmarks/models.py {torch,tf,tf2,tf2-traced}
+"""Usage: python benchmarks/models.py {torch,tf,tf2,tf2-traced} WORKERS ROUNDS
 
 Times the build of an algorithm with a custom model, guarded against stock. With tf2, it also times a
 redirected `predict` against a direct call of the model, and against Keras's own `predict`.
@@ -21,13 +21,16 @@ import safe_rllib
 
 
 class Timed(KerasNetwork):
-    """Runs `job` inside its forward pass."""
+    """Times each of `calls` inside its forward pass."""
 
-    job = None
+    calls, times = (), None
 
     def forward(self, input_dict, state, seq_lens):
-        if self.job is not None:
-            self.job(input_dict["obs"])
+        inputs = input_dict["obs"]
+        for name, call in self.calls:
+            start = time.perf_counter()
+            call(inputs)
+            self.times[name].append(time.perf_counter() - start)
         return super().forward(input_dict, state, seq_lens)
 
 
@@ -35,9 +38,9 @@ class Custom(TorchNetwork):
     pass
 
 
-def seconds(work, *arguments):
+def seconds(work):
     start = time.perf_counter()
-    work(*arguments)
+    work()
     return time.perf_counter() - start
 
 
@@ -63,14 +66,9 @@ def calls(rows: int, is_frozen: bool) -> None:
     model = build("tf2").get_policy().model
     network, batch = model.base_model, try_import_tf()[1].ones((rows, 4))
     network.trainable = not is_frozen
-    times = {"direct": [], "control": [], "redirected": []}
-
-    def job(inputs):
-        for order in itertools.islice(itertools.cycle(itertools.permutations(times)), 900):
-            for name in order:
-                times[name].append(seconds(network.predict if name == "redirected" else network, inputs))
-
-    model.job = job
+    ways = {"direct": network, "control": network, "redirected": network.predict}
+    model.times = times = {name: [] for name in ways}
+    model.calls = [way for order in itertools.permutations(ways.items()) for way in order] * 100
     model({"obs": batch})
     stock = np.median([seconds(lambda: network.predict(batch, verbose=0)) for _ in range(20)])
     redirected, control = (
@@ -90,6 +88,4 @@ if __name__ == "__main__":
     if framework == "tf2":
         for rows, is_frozen in ((1, False), (1024, False), (1, True)):
             calls(rows, is_frozen)
-    builds(framework, workers=0, rounds=12 if framework == "tf" else 60)
-    if framework == "torch":
-        builds(framework, workers=1, rounds=6)
+    builds(framework, workers=int(sys.argv[2]), rounds=int(sys.argv[3]))

@@ -1,6 +1,7 @@
 """Torch models with parts that are never trained, and healthy ones that only look so."""
 
 import re
+from traceback import FrameSummary
 from types import SimpleNamespace
 
 import numpy as np
@@ -308,9 +309,9 @@ def test_path_of_a_part_leads_to_it(steps):
 
 @given(st.lists(st.sampled_from(["forward", "helper", "postprocess_trajectory", "get_model_v2"]), max_size=4))
 def test_pass_is_found_unless_something_else_lies_between(functions):
-    call = (TorchModelV2.__call__.__code__.co_filename, 1, "__call__")
-    frames = [("mine.py", line, function) for line, function in enumerate(functions, start=1)]
-    assert _passes.site_in_pass(frames) is None
+    call = FrameSummary(TorchModelV2.__call__.__code__.co_filename, 1, "__call__")
+    frames = [FrameSummary("mine.py", line, function) for line, function in enumerate(functions, start=1)]
+    assert _passes.site_in_traceback(frames) is None
     is_inside = set(functions) <= {"forward", "helper"}
-    expected = _passes.Site(*frames[0][:2]) if frames else _passes.Site()
-    assert _passes.site_in_pass([*frames, call]) == (expected if is_inside else None)
+    expected = _passes.Site("mine.py", len(frames)) if frames else _passes.Site()
+    assert _passes.site_in_traceback([call, *frames]) == (expected if is_inside else None)

@@ -29,7 +29,7 @@ def evidence(policy: Any, parts: Sequence[Part], saved: Set[int], output_is_the_
     strays = (reached | acting) - held - ids(_targets(policy))
     for variable in variables:
         if id(variable) in strays:
-            site = _passes.site_in_pass(_passes.of_summaries(variable.op.traceback))
+            site = _passes.site_in_traceback(variable.op.traceback)
             if site is not None:
                 found.reached.add(id(variable))
                 found.made_at[id(variable)] = site

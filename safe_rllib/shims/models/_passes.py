@@ -7,10 +7,8 @@ import functools
 import os
 import sys
 import traceback
-from types import FrameType, TracebackType
-from typing import Iterable, Iterator, NamedTuple, Optional, Tuple
-
-Frame = Tuple[str, int, str]  # File, line and function.
+from types import SimpleNamespace
+from typing import Any, Iterable, NamedTuple, Optional
 
 _LIBRARIES = ("ray", "torch", "tensorflow", "keras", "tf_keras", "numpy", "tree", "wrapt", "safe_rllib")
 
@@ -32,6 +30,9 @@ _OUTSIDE = {
 }
 
 
+_USER, _PASS, _OUTSIDER = "user", "pass", "outsider"  # The frames that matter.
+
+
 class Site(NamedTuple):
     """A line of the user's code. Without a file, only libraries were on the stack."""
 
@@ -42,47 +43,54 @@ class Site(NamedTuple):
         return f"{self.file}, line {self.line}" if self.file else "a line that is not known"
 
 
-def site_in_pass(frames: Iterable[Frame]) -> Optional[Site]:
-    """The user's innermost line, or `None` outside a pass. `frames` go from the innermost outwards."""
-    site = None
-    for file, line, function in frames:
-        library = _library_of(file)
-        if function in _OUTSIDE:
+def site_in_pass(frame: Any = None) -> Optional[Site]:
+    """The user's innermost line from `frame` outwards, or `None` outside a pass. By default, from here."""
+    frame, user = frame or sys._getframe(1), None
+    while frame is not None:
+        code = frame.f_code
+        role = _role(code.co_filename, code.co_name)
+        if role is _PASS:
+            return Site() if user is None else Site(user.f_code.co_filename, user.f_lineno)
+        if role is _OUTSIDER:
             return None
-        if library is None:
-            site = site or Site(file, line)
-        elif (library == "autograph" and function[len("tf__") :] in _PASSES) or (
-            library == "ray" and (function in _PASSES or (function == "__call__" and "modelv2" in file))
-        ):
-            return site or Site()
+        if role is _USER and user is None:
+            user = frame
+        frame = frame.f_back
     return None
 
 
-def here() -> Iterator[Frame]:
-    frame: Optional[FrameType] = sys._getframe(1)
-    while frame is not None:
-        yield frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
-        frame = frame.f_back
-
-
-def of_traceback(trace: Optional[TracebackType]) -> Iterator[Frame]:
-    return of_summaries(traceback.extract_tb(trace))
-
-
-def of_summaries(outermost_first: Iterable[traceback.FrameSummary]) -> Iterator[Frame]:
-    return reversed([(frame.filename, frame.lineno or 0, frame.name) for frame in outermost_first])
+def site_in_traceback(outermost_first: Iterable[traceback.FrameSummary]) -> Optional[Site]:
+    """`site_in_pass` for a stack that has been recorded."""
+    frame = None
+    for summary in outermost_first:
+        code = SimpleNamespace(co_filename=summary.filename, co_name=summary.name)
+        frame = SimpleNamespace(f_code=code, f_lineno=summary.lineno, f_back=frame)
+    return None if frame is None else site_in_pass(frame)
 
 
 def direct_caller() -> Optional[Site]:
     """The line that called a wrapped function, if it is the user's and no library's."""
-    file, line, _ = next(frame for frame in here() if _library_of(frame[0]) != "safe_rllib")
-    return None if _library_of(file) else Site(file, line)
+    places = (Site(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+    site = next(place for place in places if _library_of(place.file) != "safe_rllib")
+    return None if _library_of(site.file) else site
 
 
 def is_users(kind: type) -> bool:
     """Whether a class, or one of its bases, is the user's own."""
     packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
     return not packages <= {*_LIBRARIES, "builtins", "abc", "typing", "collections", "gym", "gymnasium"}
+
+
+@functools.lru_cache(maxsize=4096)
+def _role(file: str, function: str) -> Optional[str]:
+    library = _library_of(file)
+    if function in _OUTSIDE:
+        return _OUTSIDER
+    if library == "autograph":
+        return _PASS if function[len("tf__") :] in _PASSES else None
+    if library == "ray":
+        return _PASS if function in _PASSES or (function == "__call__" and "modelv2" in file) else None
+    return None if library else _USER
 
 
 @functools.lru_cache(maxsize=4096)

@@ -136,7 +136,7 @@ class Watch(contextlib.ExitStack):
         return bool(on) and any(gradient is not None for gradient in self.tape.gradient(_floats(tensors), on))
 
     def _create(self, create: Original, **settings: Any) -> Any:
-        variable, site = create(**settings), _passes.site_in_pass(_passes.here())
+        variable, site = create(**settings), _passes.site_in_pass()
         if site is not None and site.file:
             self._made.append(variable)
             self._made_at[id(variable)] = site

@@ -23,7 +23,7 @@ _made_in_setup: "contextvars.ContextVar[Optional[List[Tuple[Any, Site]]]]" = con
 
 
 def _create_variable(wrapped: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
-    made, site = _made_in_setup.get(), _passes.site_in_pass(_passes.here()) or Site()
+    made, site = _made_in_setup.get(), _passes.site_in_pass() or Site()
     if made is not None:
         made.append((kwargs.pop("next_creator")(**kwargs), site))
         return made[-1][0]

@@ -8,8 +8,10 @@ Upstream: https://www.tensorflow.org/api_docs/python/tf/keras/Model#predict
 
 import contextlib
 import functools
-import weakref
-from typing import Any, List, NamedTuple, Set, Tuple
+import itertools
+import operator
+import sys
+from typing import Any, List, Set
 
 import numpy as np
 import tree
@@ -17,56 +19,58 @@ import tree
 from safe_rllib.core import frameworks
 from safe_rllib.core.errors import ModelError
 from safe_rllib.core.ledger import find, ledger_of
-from safe_rllib.core.patcher import Args, Kwargs, Original, intercept
+from safe_rllib.core.patcher import Args, Kwargs, Original, Undo, intercept
 from safe_rllib.core.shim import Shim, Target
 from safe_rllib.shims.models import _passes, _tape
 from safe_rllib.shims.models._passes import Site
 
-
-class Frozen(NamedTuple):
-    layers: List[Any]
-    flags: Tuple[bool, ...]  # Whether the model and each of those layers was trainable.
-    variables: List[Any]  # Those of frozen layers that RLlib would train all the same.
-    is_all: bool
+_KNOWN = "_safe_rllib_known"
+_IS_TRAINABLE = operator.itemgetter("_trainable")
 
 
-_sites: "weakref.WeakKeyDictionary[Any, Set[Site]]" = weakref.WeakKeyDictionary()
-_frozen: "weakref.WeakKeyDictionary[Any, Frozen]" = weakref.WeakKeyDictionary()
+class Known:
+    """What is known of one Keras model. Finding it out in each call would cost more than a small model."""
+
+    def __init__(self, model: Any) -> None:
+        self.sites: Set[Site] = set()
+        self.has_own_step = not model.predict_step.__module__.startswith(frameworks.keras_2_package())
+        self.frozen: List[Any] = []  # The variables of frozen layers that RLlib would train all the same.
+        self.is_constant = False  # It has no variable that a tape would record.
+        self._attributes: List[Any] = []  # Of each of its layers.
+        self._flags: List[bool] = []
+
+    def update(self, model: Any) -> None:
+        if self._flags and self._flags == [*map(_IS_TRAINABLE, self._attributes)]:
+            return
+        if model.built:
+            self._attributes = [own for own in map(vars, (model, *model.submodules)) if "_trainable" in own]
+            self._flags = [*map(_IS_TRAINABLE, self._attributes)]
+            self.frozen = [variable for variable in model.non_trainable_weights if variable.trainable]
+            self.is_constant = not self.frozen and not model.trainable_weights
 
 
-def _frozen_in(model: Any) -> Frozen:
-    known = _frozen.get(model)
-    if known is not None and known.flags == (model.trainable, *[layer.trainable for layer in known.layers]):
-        return known
-    if not model.built:
-        return Frozen([], (), [], False)
-    layers = [layer for layer in model.submodules if hasattr(layer, "trainable")]
-    flags = tuple(layer.trainable for layer in (model, *layers))
-    variables = [variable for variable in model.non_trainable_weights if variable.trainable]
-    known = _frozen[model] = Frozen(layers, flags, variables, not model.trainable_weights)
-    return known
-
-
-def call(model: Any, inputs: Any) -> Any:
+def call(model: Any, inputs: Any, known: Known) -> Any:
     """`model(inputs, training=False)`. Gradients pass through frozen layers, but not into their weights."""
-    frozen = _frozen_in(model)
-    if not frozen.variables and not frozen.is_all:
-        return model.predict_step((inputs,))
-    tf = frameworks.tensorflow()
-    with contextlib.ExitStack() as stack:
-        if tf.compat.v1.executing_eagerly_outside_functions():
-            stack.callback(_set_trainable, frozen.variables, True)
-            _set_trainable(frozen.variables, False)  # A tape records only those that are.
-        else:
-            for variable in frozen.variables:
-                for read in ("_read_variable_op", "sparse_read"):
-                    stack.enter_context(intercept(variable, read, _stop_gradient))
-        outputs = model.predict_step((inputs,))
-    if frozen.is_all and tf.executing_eagerly() and not _tape.is_on_tape([outputs]):
-        return tf.nest.map_structure(
-            np.array, outputs
-        )  # As Keras returns it, since there is no gradient to lose.
+    known.update(model)
+    thaw = _freeze(known.frozen) if known.frozen else None
+    try:
+        outputs = model.predict_step((inputs,)) if known.has_own_step else model(inputs, training=False)
+    finally:
+        if thaw is not None:
+            thaw()
+    if known.is_constant and frameworks.tensorflow().executing_eagerly() and not _tape.is_on_tape([outputs]):
+        return tree.map_structure(np.array, outputs)  # As Keras returns it: there is no gradient to lose.
     return outputs
+
+
+def _freeze(variables: List[Any]) -> Undo:
+    if not variables[0]._in_graph_mode:
+        _set_trainable(variables, False)  # A tape records only those that are.
+        return lambda: _set_trainable(variables, True)
+    with contextlib.ExitStack() as stack:
+        for variable, read in itertools.product(variables, ("_read_variable_op", "sparse_read")):
+            stack.enter_context(intercept(variable, read, _stop_gradient))
+        return stack.pop_all().close
 
 
 def _set_trainable(variables: List[Any], is_trainable: bool) -> None:
@@ -85,7 +89,7 @@ def _objection(kwargs: Kwargs) -> str:
         return "callbacks"
     if steps is not None and (steps != 1 or kwargs["batch_size"] is not None):
         return f"steps={steps}"
-    for leaf in () if tf.is_tensor(kwargs["x"]) else tree.flatten(kwargs["x"]):
+    for leaf in tree.flatten(kwargs["x"]):
         if isinstance(leaf, (tf.data.Dataset, tf.keras.utils.Sequence)) or hasattr(leaf, "__next__"):
             return f"a {type(leaf).__name__} as its input"
     return ""
@@ -105,24 +109,26 @@ def _announce(site: Site) -> None:
 
 
 def _predict(wrapped: Original, model: Any, args: Args, kwargs: Kwargs) -> Any:
-    site = _passes.site_in_pass(_passes.here())
+    site = _passes.site_in_pass(sys._getframe(3))  # Past our own frames.
     if site is None:
         return wrapped(**kwargs)
-    objection = _objection(kwargs)
+    inputs = kwargs["x"]
+    is_plain = hasattr(inputs, "dtype") and kwargs.get("steps") is None and not kwargs.get("callbacks")
+    objection = "" if is_plain else _objection(kwargs)
     if objection:
         raise ModelError(
             f"The model calls Keras's predict with {objection} at {site}. In RLlib's forward and loss "
             "passes it must be one differentiable call, which cannot honour that.\n"
             "Next step: write `model(inputs, training=False)`, with tensors as inputs."
         )
-    sites = _sites.setdefault(model, set())
-    if site.file and site not in sites:
-        sites.add(site)
+    known = model.__dict__.get(_KNOWN) or vars(model).setdefault(_KNOWN, Known(model))
+    if site not in known.sites and site.file:
+        known.sites.add(site)
         _announce(site)
-    watch, inputs = _tape.current.get(), kwargs["x"]
+    watch = _tape.current.get()
     if watch is None:
-        return call(model, inputs)
-    return watch.predict(model, inputs, site, functools.partial(call, model, inputs))
+        return call(model, inputs, known)
+    return watch.predict(model, inputs, site, functools.partial(call, model, inputs, known))
 
 
 SHIM = Shim(

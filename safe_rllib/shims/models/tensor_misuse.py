@@ -7,6 +7,7 @@ Upstream: https://www.tensorflow.org/guide/function#executing_python_side_effect
 """
 
 import re
+import traceback
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ def _explain(wrapped: Original, worker: Any, args: Args, kwargs: Kwargs) -> Any:
     try:
         return wrapped(*args, **kwargs)
     except (AttributeError, NotImplementedError) as error:
-        site = _passes.site_in_pass(_passes.of_traceback(error.__traceback__))
+        site = _passes.site_in_traceback(traceback.extract_tb(error.__traceback__))
         if site is None or not treats_tensor_as_array(error) or _is_torch(worker):
             raise
         raise ModelError(

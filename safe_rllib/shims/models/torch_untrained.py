@@ -56,7 +56,7 @@ def _update(wrapped: Original, learner: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _make_parameter(wrapped: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
-    parameter, site = wrapped(*args, **kwargs), _passes.site_in_pass(_passes.here())
+    parameter, site = wrapped(*args, **kwargs), _passes.site_in_pass()
     if site is not None and site.file:
         made_in_passes[id(parameter), site] = parameter
     return parameter
