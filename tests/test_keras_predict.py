@@ -152,6 +152,64 @@ def test_dqn_whose_value_head_and_target_network_predict(build, warnings, stack)
     assert all("Change that line" in warning for warning in warnings())
 
 
+@each_mode
+def test_unbuilt_models_that_predict_in_the_value_function_are_saved(build, tmp_path, stack):
+    class Critic(tf.keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.out = nets.dense(2, 1)
+
+        def call(self, rows):
+            return self.out(rows)
+
+    class Net(nets.Net):
+        def forward(self, input_dict, state, seq_lens):
+            self.rows = input_dict["obs"]
+            return self.head(self.body[0].predict(self.rows)), state
+
+        def value_function(self):
+            return self.body[1].predict_on_batch(self.rows)[:, 0]
+
+    def config():
+        return nets.config(stack, make=lambda: [tf.keras.Sequential([nets.dense(2, 8)]), Critic()], net=Net)
+
+    safe_config()
+    algorithm, restored = build(config()), build(config())
+    assert nets.moves(algorithm, lambda net: net.body[1])
+    restored.restore(lab.save(algorithm, tmp_path))
+    assert np.array_equal(lab.weights(restored), lab.weights(algorithm))
+
+
+@each_mode
+def test_dqn_leaves_a_frozen_model_alone(build, stack):
+    def make():
+        frozen = nets.model(2, 8)
+        frozen.trainable = False
+        return frozen
+
+    algorithm = build(safe_config(nets.config(stack, predict, make, name="DQN")))
+    assert not nets.moves(algorithm) and nets.moves(algorithm, lambda net: net.head)
+
+
+@pytest.mark.skipif(lab.FRAMEWORK != "tf2", reason="the example covers a static graph")
+@each_mode
+def test_custom_loss_that_calls_forward_itself(build, stack):
+    from ray.rllib.algorithms.ppo import PPO
+    from ray.rllib.algorithms.ppo.ppo_tf_policy import PPOTF2Policy
+
+    class Policy(PPOTF2Policy):
+        def loss(self, model, dist_class, train_batch):
+            super().loss(model, dist_class, train_batch)
+            return tf.reduce_sum(model.forward({"obs": train_batch["obs"]}, [], None)[0] ** 2)
+
+    class Mine(PPO):
+        @classmethod
+        def get_default_policy_class(cls, config):
+            return Policy
+
+    assert nets.moves(build(safe_config(nets.config(stack, predict_on_batch)), Mine))
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not (2, 7) <= lab.RAY <= (2, 10), reason="the program is written for Ray 2.7")
 def test_reported_program_trains_under_tune_with_a_remote_worker(local_ray):

@@ -1,9 +1,9 @@
 """Every shim, in the order in which they are applied."""
 
 from safe_rllib.shims.models import (
-    eager_variables,
     keras_3,
     keras_predict,
+    late_layers,
     tensor_misuse,
     tf_untrained,
     torch_untrained,
@@ -58,7 +58,7 @@ SHIMS = (
     episode_metrics.SHIM,
     pbt_ranking.SHIM,
     keras_predict.SHIM,
-    eager_variables.SHIM,
+    late_layers.SHIM,
     tensor_misuse.SHIM,
     keras_3.SHIM,
     tf_untrained.SHIM,

@@ -1,8 +1,10 @@
-"""Lets a tf2 policy build its layers on their first call, and names the line that makes one in every call.
+"""Lets a TensorFlow model build its layers on their first call, and names a line that makes one in each.
 
-Symptom: "Detected a variable being created during an eager forward pass".
+Symptom: "Detected a variable being created during an eager forward pass", or in a static graph
+"Could not find variable".
 Cause: RLlib forbids new variables in every pass, even in the one that it runs on dummy data to set the
-policy up. Allowing them there takes no extra pass, so a model that was fine is not touched.
+policy up. Allowing them there takes no extra pass, so a model that was fine is not touched. A static
+graph initializes its variables before it first calls `value_function`.
 Upstream: https://github.com/ray-project/ray/blob/master/rllib/policy/eager_tf_policy.py
 """
 
@@ -12,7 +14,7 @@ from typing import Any, List, Optional, Tuple
 from safe_rllib.core import frameworks
 from safe_rllib.core.errors import ModelError
 from safe_rllib.core.ledger import policy_id_of
-from safe_rllib.core.patcher import Args, Kwargs, Original
+from safe_rllib.core.patcher import Args, Kwargs, Original, intercept
 from safe_rllib.core.shim import Shim, Target
 from safe_rllib.shims.models import _findings, _parts, _passes, _tape
 from safe_rllib.shims.models._passes import Site
@@ -73,9 +75,23 @@ def _refuse_lost_variables(policy: Any, made: List[Tuple[Any, Site]]) -> None:
             )
 
 
+def _set_up_graph(wrapped: Original, policy: Any, args: Args, kwargs: Kwargs) -> None:
+    variables = frameworks.tensorflow().compat.v1.global_variables
+
+    def extra_outputs(build: Original, *_: Any) -> Any:
+        count, outputs = len(variables()), build()
+        policy.get_session().run([variable.initializer for variable in variables()[count:]])
+        return outputs
+
+    with intercept(policy, "extra_action_out_fn", extra_outputs):
+        wrapped(*args, **kwargs)
+
+
+_SET_UP = "_initialize_loss_from_dummy_batch"
+
 SHIM = Shim(
-    name="eager_variables",
-    summary="Builds a tf2 model's layers with its policy, and names a line that makes one in each call.",
+    name="late_layers",
+    summary="Builds a TensorFlow model's layers with its policy, and names a line that makes one each call.",
     targets=(
         Target(
             "ray.rllib.policy.eager_tf_policy:_disallow_var_creation",
@@ -83,6 +99,10 @@ SHIM = Shim(
             ("next_creator",),
             needs="Keras 2",
         ),
-        Target("ray.rllib.policy.policy:Policy._initialize_loss_from_dummy_batch", _set_up, needs="Keras 2"),
+        Target(f"ray.rllib.policy.policy:Policy.{_SET_UP}", _set_up, needs="Keras 2"),
+        *(
+            Target(f"ray.rllib.policy.{policy}.{_SET_UP}", _set_up_graph, needs="Keras 2")
+            for policy in ("dynamic_tf_policy:DynamicTFPolicy", "dynamic_tf_policy_v2:DynamicTFPolicyV2")
+        ),
     ),
 )
