@@ -44,7 +44,7 @@ def value_check(shape: tuple, repeats: int) -> None:
     )
 
 
-def sampling(stack: str, envs: int, rounds: int = 180) -> None:
+def sampling(stack: str, envs: int, rounds: int = 120) -> None:
     """One worker samples in turn with and without the guards, so that only they differ."""
     settings = {
         "workers": 0,

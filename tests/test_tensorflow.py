@@ -5,6 +5,7 @@ import pytest
 from ray.rllib.models.tf.tf_modelv2 import TFModelV2
 
 from safe_rllib import safe_config
+from safe_rllib.shims.updates._sessions import Runner
 
 import lab
 
@@ -69,6 +70,21 @@ def test_inputs_become_the_same_tensors():
     stock = _convert_to_tf(batch)
     safe_config()
     assert repr(_convert_to_tf(batch)) == repr(stock)
+
+
+@pytest.mark.skipif(lab.FRAMEWORK != "tf", reason="only a static graph has sessions")
+def test_repeated_runs_give_what_the_session_gives_and_still_check_shapes():
+    def runs(run):
+        with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+            rows = tf.compat.v1.placeholder("float32", (None, 2))
+            noisy = rows + tf.random.normal((1, 2), seed=1)
+            fetches = (tf.no_op(), {"sum": tf.reduce_sum(noisy), "twice": [noisy, noisy], "none": {}})
+            results = [run(session, fetches, feed_dict={rows: np.ones((count, 2))}) for count in (1, 1, 3)]
+            with pytest.raises(ValueError, match="Cannot feed value of shape"):
+                run(session, fetches, feed_dict={rows: np.ones((1, 1))})
+        return [(type(leaf), repr(leaf)) for leaf in lab.tree.flatten(results)]
+
+    assert runs(Runner()) == runs(tf.compat.v1.Session.run)
 
 
 @pytest.mark.skipif(lab.FRAMEWORK != "tf", reason="only a static graph saves variables by name")

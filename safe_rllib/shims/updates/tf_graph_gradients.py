@@ -20,7 +20,7 @@ from safe_rllib.core import frameworks
 from safe_rllib.core.ledger import ledger_of, policy_id_of
 from safe_rllib.core.patcher import Args, Kwargs, Original, View, attach, intercept
 from safe_rllib.core.shim import Shim, Target
-from safe_rllib.shims.updates import _tensorflow
+from safe_rllib.shims.updates import _sessions, _tensorflow
 from safe_rllib.shims.updates._tensorflow import Check, Pair, pairs_in
 
 _being_built: "contextvars.ContextVar[Optional[Gate]]" = contextvars.ContextVar("gate", default=None)
@@ -33,6 +33,7 @@ class Gate:
         self.raw: List[Pair] = []
         self.check: Optional[Check] = None
         self._policy = policy
+        self._run = _sessions.Runner()
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
@@ -63,10 +64,10 @@ class Gate:
     def watch(self, session: Any, batch: Any) -> Any:
         """A stand-in for `session` that records the outcome of the update which it runs."""
 
-        def run(fetches: Any, *args: Any, **kwargs: Any) -> Any:
+        def run(fetches: Any, **kwargs: Any) -> Any:
             assert self.check is not None
             saved = session.run(self._statistics) if self._statistics else []
-            results, squares = session.run([fetches, self._bad_squares], *args, **kwargs)
+            results, squares = self._run(session, [fetches, self._bad_squares], **kwargs)
             skip = list(zip(self.check.names, squares.tolist())) if len(squares) else None
             if skip:
                 for variable, value in zip(self._statistics, saved):
