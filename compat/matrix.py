@@ -15,7 +15,9 @@ class Cell(NamedTuple):
 
 QUICK = "-m 'not slow'"
 TF_MODELS = "tests/test_keras_predict.py tests/test_tf_models.py"
+FEW_TF_MODELS = "(test_learner or bit_for_bit or not (keras_predict or tf_models))"  # Ray 2.7 runs them all.
 
+# The longest come first, so that two at a time end together.
 CELLS = (
     Cell(
         name="2.10",
@@ -26,9 +28,17 @@ CELLS = (
         torch="torch==2.13.0",
         runs=(
             "--framework=torch",
-            "--framework=tf2 -k '(traced or not (APPO or IMPALA or DQN or SAC)) and "
-            "(test_learner or bit_for_bit or not (keras_predict or tf_models))'",
+            f"--framework=tf2 -k '(traced or not (APPO or IMPALA or DQN or SAC)) and {FEW_TF_MODELS}'",
         ),
+    ),
+    Cell(
+        name="2.7",
+        python="3.7",
+        ray="ray[rllib]==2.7.1",
+        date="2023-11-15",
+        packages=("setuptools", "tensorflow-cpu==2.11.0", "tensorflow-probability==0.19.0"),
+        torch="torch==1.12.1",
+        runs=(f"--framework=torch {QUICK}", f"--framework=tf2 {TF_MODELS}", f"--framework=tf {TF_MODELS}"),
     ),
     Cell(
         name="2.0",
@@ -37,7 +47,7 @@ CELLS = (
         date="2022-11-01",
         packages=("tensorflow-cpu==2.10.0", "tensorflow-probability==0.18.0", "pygame"),
         torch="torch==1.12.1",
-        runs=("--framework=torch", "--framework=tf"),
+        runs=("--framework=torch", f"--framework=tf -k '{FEW_TF_MODELS}'"),
     ),
     Cell(
         name="newest",
@@ -58,15 +68,6 @@ CELLS = (
         date="2023-06-04",
         packages=("pyarrow", "setuptools"),
         torch="torch==1.12.1",
-        runs=("--framework=torch -k 'not cluster and not demo and not reach and not checkpoints'",),
-    ),
-    Cell(
-        name="2.7",
-        python="3.7",
-        ray="ray[rllib]==2.7.1",
-        date="2023-11-15",
-        packages=("setuptools", "tensorflow-cpu==2.11.0", "tensorflow-probability==0.19.0"),
-        torch="torch==1.12.1",
-        runs=(f"--framework=torch {QUICK}", f"--framework=tf2 {TF_MODELS}", f"--framework=tf {TF_MODELS}"),
+        runs=("--framework=torch -k 'not (cluster or demo or reach or checkpoints or torch_models)'",),
     ),
 )

@@ -140,6 +140,21 @@ def test_detached_output(build, stack, cut):
         build(safe_config(chosen)).train()
 
 
+@lab.since(2, 40)
+def test_one_detached_module_among_several(build):
+    from ray.rllib.core.rl_module import MultiRLModuleSpec, RLModuleSpec
+
+    runs = {
+        "well": lambda net, x: net.head(net.body(x)),
+        "sick": lambda net, x: net.head(net.body(x)).detach(),
+    }
+    specs = {id_: RLModuleSpec(module_class({"make": linear, "run": run})) for id_, run in runs.items()}
+    chosen = lab.two_policies(lab.config(stack="new"))
+    chosen.rl_module(rl_module_spec=MultiRLModuleSpec(rl_module_specs=specs))
+    with pytest.raises(SafeRLlibError, match=r"policy 'sick', self.body, self.head gets no gradient"):
+        build(safe_config(chosen)).train()
+
+
 def detached_body(net, rows):
     net.features = net.body(rows)
     return net.head(net.features.detach())

@@ -41,7 +41,7 @@ class Watch(contextlib.ExitStack):
         self._reached: Set[int] = set()
         self._ran: Dict[bool, Set[int]] = {True: set(), False: set()}  # By whether gradients were on.
         self._detached: Dict[Site, Any] = {}
-        self._has_frozen_layer = False
+        self._frozen: Set[int] = set()  # Of the layers that ran.
 
     def start(self) -> bool:
         """Does nothing if the models are RLlib's own, or hold compiled layers, which hooks would disturb."""
@@ -58,8 +58,10 @@ class Watch(contextlib.ExitStack):
         self.enter_context(intercept_shared(torch.Tensor, "backward", self._backward))
         return True
 
-    def report(self, trainer: Any, outputs: Any, logits: List[Any], others: Iterable[Any]) -> None:
-        """`others` are the models that something else trains and saves."""
+    def report(
+        self, trainer: Any, outputs: Any, logits: Mapping[str, List[Any]], others: Iterable[Any]
+    ) -> None:
+        """`logits` are by policy. `others` are the models that something else trains and saves."""
         import torch
 
         parts = _parts.walk(self._models, is_layer)
@@ -75,6 +77,7 @@ class Watch(contextlib.ExitStack):
         for site, tensor in self._detached.items():
             cuts.update(dict.fromkeys(sources([tensor]), _findings.cut(f"its output is detached at {site}")))
         tensors = [value for value in (*values, *tree.flatten(outputs)) if isinstance(value, torch.Tensor)]
+        fixed = {part.owner for part in parts if id(part.value) in self._frozen}
         evidence = Evidence(
             framework="torch",
             saved=ids(weight for model in self._models.values() for weight in model.parameters()) | elsewhere,
@@ -84,7 +87,9 @@ class Watch(contextlib.ExitStack):
             made_at=dict(list(made_in_passes)),
             cuts=cuts,
             kept=sources(tensor for tensor in tensors if not tensor.is_leaf),
-            output_is_cut=bool(logits) and not sources(logits) and not self._has_frozen_layer,
+            detached_policies=[
+                id_ for id_, own in logits.items() if own and not sources(own) and id_ not in fixed
+            ],
         )
         _findings.report(trainer, next(iter(self._models)), parts, evidence)
 
@@ -108,7 +113,7 @@ class Watch(contextlib.ExitStack):
         if threading.get_ident() == self._thread and not _passes.is_users(type(module)):
             weights = list(module.parameters(recurse=False))
             self._ran[torch.is_grad_enabled()] |= ids(weight for weight in weights if weight.requires_grad)
-            self._has_frozen_layer |= not all(weight.requires_grad for weight in weights)
+            self._frozen |= ids(weight for weight in weights if not weight.requires_grad)
             self._hook(weights)
 
     def _detach(self, wrapped: Original, _: None, args: Args, kwargs: Kwargs) -> Any:

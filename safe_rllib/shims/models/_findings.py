@@ -1,7 +1,7 @@
 """Decides, from what one update showed, which parts of a model are never trained, and tells the user."""
 
 from dataclasses import dataclass, field
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Set
+from typing import Any, Collection, Dict, List, NamedTuple, Optional, Sequence, Set
 
 from safe_rllib.core import releases
 from safe_rllib.core.errors import ModelError
@@ -37,7 +37,8 @@ class Evidence:
     made_at: Dict[int, Site] = field(default_factory=dict)  # Those that a pass has made.
     cuts: Dict[int, Problem] = field(default_factory=dict)  # What was seen to come between them and the loss.
     kept: Optional[Set[int]] = None  # They feed a tensor that the model returns or stores. `None`: not known.
-    output_is_cut: bool = False  # The inputs of the action distribution have no gradient at all.
+    # The policies whose action distribution gets inputs that have no gradient at all.
+    detached_policies: Collection[str] = ()
 
 
 def made_in_pass(site: Site) -> Problem:
@@ -96,7 +97,7 @@ def _problem_without(weight: int, part: Part, has_live_kin: bool, evidence: Evid
     if weight not in evidence.saved or _is_named(part, "target"):
         return None
     problem = evidence.cuts.get(weight)
-    if evidence.output_is_cut:
+    if part.owner in evidence.detached_policies:
         return (problem or cut("the model's output is detached from it"))._replace(is_fatal=True)
     has_vanished = evidence.kept is not None and weight not in evidence.kept and not has_live_kin
     if problem is None and has_vanished and not _is_named(part, *_VALUE_HEADS):

@@ -34,7 +34,8 @@ def evidence(policy: Any, parts: Sequence[Part], saved: Set[int], output_is_the_
                 found.reached.add(id(variable))
                 found.made_at[id(variable)] = site
     found.cuts = dict.fromkeys(ran - reached, cut("its output is stopped on its way to the loss"))
-    found.output_is_cut = output_is_the_policy and bool(logits) and not acting and not ran & fixed
+    if output_is_the_policy and logits and not acting and not ran & fixed:
+        found.detached_policies = [parts[0].owner]
     return found
 
 

@@ -108,7 +108,7 @@ class Watch(contextlib.ExitStack):
         evidence.kept = kept if self._outputs else None
         evidence.cuts = self._cuts(sources, unused_value_head=set() if self._uses_value else kept)
         is_cut = bool(self._outputs) and not any(self._outputs_on_tape) and len(ran) == len(watched)
-        evidence.output_is_cut = is_cut and output_is_the_policy
+        evidence.detached_policies = [parts[0].owner] if is_cut and output_is_the_policy else []
         return evidence
 
     def _cuts(self, sources: Callable[[Any], Set[int]], unused_value_head: Set[int]) -> Dict[int, Problem]:

@@ -18,7 +18,8 @@ import tree
 
 from safe_rllib.core import frameworks
 from safe_rllib.core.errors import ModelError
-from safe_rllib.core.ledger import find, ledger_of
+from safe_rllib.core.ledger import Ledger, find
+from safe_rllib.core.options import Options
 from safe_rllib.core.patcher import Args, Kwargs, Original, Undo, intercept
 from safe_rllib.core.shim import Shim, Target
 from safe_rllib.shims.models import _passes, _tape
@@ -26,6 +27,8 @@ from safe_rllib.shims.models._passes import Site
 
 _KNOWN = "_safe_rllib_known"
 _IS_TRAINABLE = operator.itemgetter("_trainable")
+
+_without_algorithm = Ledger(Options())
 
 
 class Known:
@@ -101,7 +104,7 @@ def _announce(site: Site) -> None:
     ledger, worker = find(None), get_global_worker()
     if ledger is None and worker is not None and worker.worker_index:
         return  # The algorithm's own process builds the same model.
-    (ledger or ledger_of(_announce)).remark(
+    (ledger or _without_algorithm).remark(
         str(site),
         f"The model calls Keras's predict or predict_on_batch at {site}, which no gradient can pass. It "
         "runs as `model(inputs, training=False)` instead, and returns tensors. Change that line to the same.",

@@ -34,7 +34,7 @@ def _policy_gradients(wrapped: Original, policy: Any, args: Args, kwargs: Kwargs
         result = wrapped(*args, **kwargs)
     if is_custom:
         logits = [output[0] for output in outputs if _findings.output_is_the_policy(model)]
-        watch.report(policy, outputs, logits, _findings.other_models(policy))
+        watch.report(policy, outputs, {policy_id_of(policy): logits}, _findings.other_models(policy))
     vars(policy)[_CHECKED] = True
     return result
 
@@ -48,9 +48,13 @@ def _update(wrapped: Original, learner: Any, args: Args, kwargs: Kwargs) -> Any:
         is_custom = watch.start()
         result = wrapped(*args, **kwargs)
     if is_custom:
-        outputs = tree.flatten_with_path(releases.plain_dict(result[0]))
-        logits = [output for path, output in outputs if "action_dist_inputs" in path]
-        watch.report(learner, [output for _, output in outputs], logits, [learner.module])
+        outputs = releases.plain_dict(result[0])
+        logits = {
+            id_: tree.flatten(own.get("action_dist_inputs", ()))
+            for id_, own in outputs.items()
+            if isinstance(own, dict)
+        }
+        watch.report(learner, list(outputs.values()), logits, [learner.module])
     checked.update(module_ids)
     return result
 
