@@ -35,6 +35,10 @@ class Known:
     """What is known of one Keras model. Finding it out in each call would cost more than a small model."""
 
     def __init__(self, model: Any) -> None:
+        from tensorflow.python import pywrap_tfe
+        from tensorflow.python.eager import context
+
+        self.has_no_tape, self.is_eager = pywrap_tfe.TFE_Py_TapeSetIsEmpty, context.executing_eagerly
         self.sites: Set[Site] = set()
         self.has_own_step = not model.predict_step.__module__.startswith(frameworks.keras_2_package())
         self.frozen: List[Any] = []  # The variables of frozen layers that RLlib would train all the same.
@@ -55,13 +59,14 @@ class Known:
 def call(model: Any, inputs: Any, known: Known) -> Any:
     """`model(inputs, training=False)`. Gradients pass through frozen layers, but not into their weights."""
     known.update(model)
-    thaw = _freeze(known.frozen) if known.frozen else None
+    needs_freezing = known.frozen and not (known.has_no_tape() and known.is_eager())
+    thaw = _freeze(known.frozen) if needs_freezing else None
     try:
         outputs = model.predict_step((inputs,)) if known.has_own_step else model(inputs, training=False)
     finally:
         if thaw is not None:
             thaw()
-    if known.is_constant and frameworks.tensorflow().executing_eagerly() and not _tape.is_on_tape([outputs]):
+    if known.is_constant and known.is_eager() and not _tape.is_on_tape([outputs]):
         return tree.map_structure(np.array, outputs)  # As Keras returns it: there is no gradient to lose.
     return outputs
 
