@@ -113,6 +113,15 @@ def test_batch_holds_the_last_good_observation_even_if_the_env_overwrites_it(bui
     assert batch["t"][14] == 0
 
 
+@torch_only
+def test_vector_env_that_resets_by_keyword(build):
+    algorithm = build(safe_config(lab.config()))
+    vector_env = lab.releases.local_workers(algorithm)[0].sampler.base_env.vector_env
+    reset_all = vector_env.vector_reset
+    vector_env.vector_reset = lambda: (vector_env.reset_at(index=0), reset_all())[1]
+    assert bad_steps(algorithm.train()) == 0
+
+
 class BadStart(Chase):
     def reset(self, **keywords):
         start = super().reset(**keywords)

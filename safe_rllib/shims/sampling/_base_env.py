@@ -26,8 +26,9 @@ def _vector_reset(monitor: Monitor, reset: Original, _: Any, args: Args, kwargs:
 
 
 def _reset_at(monitor: Monitor, reset: Original, _: Any, args: Args, kwargs: Kwargs) -> Any:
+    index = (args[0] if args else kwargs.get("index")) or 0
     return _map_observations(
-        lambda row: _steps.mend_first(monitor, args[0], row, False), reset(*args, **kwargs)
+        lambda row: _steps.mend_first(monitor, index, row, False), reset(*args, **kwargs)
     )
 
 
