@@ -13,6 +13,7 @@ import time
 import numpy as np
 import ray
 import training
+from checks import seconds
 from ray.rllib.models.tf.fcnet import FullyConnectedNetwork as KerasNetwork
 from ray.rllib.models.torch.fcnet import FullyConnectedNetwork as TorchNetwork
 from ray.rllib.utils.framework import try_import_tf
@@ -38,12 +39,6 @@ class Custom(TorchNetwork):
     pass
 
 
-def seconds(work):
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
 def build(framework: str, workers: int = 0):
     model = {**ray.rllib.models.MODEL_DEFAULTS, "custom_model": Custom if framework == "torch" else Timed}
     return training.build("PPO", "old", framework, {"workers": workers, "model": model})
@@ -56,7 +51,7 @@ def builds(framework: str, workers: int, rounds: int) -> None:
             built.pop().stop()
             training.switch(run)
             gc.collect()
-            times[run].append(seconds(lambda: built.append(build(framework, workers))))
+            times[run].append(seconds(lambda: built.append(build(framework, workers)), 1))
     guarded, control = (training.describe(times[run], times["stock"]) for run in ("guarded", "control"))
     print(f"Build, {framework}, {workers} workers: guarded {guarded}, control {control}")
 
@@ -70,7 +65,7 @@ def calls(rows: int, is_frozen: bool) -> None:
     model.times = times = {name: [] for name in ways}
     model.calls = [way for order in itertools.permutations(ways.items()) for way in order] * 100
     model({"obs": batch})
-    stock = np.median([seconds(lambda: network.predict(batch, verbose=0)) for _ in range(20)])
+    stock = np.median([seconds(lambda: network.predict(batch, verbose=0), 1) for _ in range(20)])
     redirected, control = (
         training.describe(times[name], times["direct"]) for name in ("redirected", "control")
     )

@@ -176,9 +176,14 @@ def modules(learner: Any) -> Dict[str, Any]:
     return {module_id: learner.module[module_id] for module_id in learner.module.keys()}  # noqa: SIM118
 
 
+def module_ids(batch: Any) -> Any:
+    """Those in a Learner's batch. Early releases hold it in a `NestedDict`, whose `keys` are whole paths."""
+    batch = getattr(batch, "policy_batches", batch)
+    return batch.keys() if isinstance(batch, dict) else batch.shallow_keys()
+
+
 def plain_dict(by_module: Any) -> Dict[Any, Any]:
-    """A Learner's batch or outputs by module. Early releases hold them in a `NestedDict`."""
-    by_module = getattr(by_module, "policy_batches", by_module)
+    """A Learner's outputs by module, which may be a `NestedDict` too."""
     return by_module if isinstance(by_module, dict) else dict(by_module.asdict())
 
 

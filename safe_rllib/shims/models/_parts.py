@@ -5,11 +5,12 @@ import itertools
 import types
 from typing import Any, Callable, Dict, Iterable, Iterator, List, Mapping, NamedTuple, Optional, Tuple
 
-from safe_rllib.shims.models._passes import is_users
+from safe_rllib.shims.models._passes import is_users, packages_of
 
 _MOST_OBJECTS, _MOST_ITEMS = 100_000, 1_000
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 _OPAQUE = (str, bytes, int, float, type(None), type, types.ModuleType, types.FunctionType, types.MethodType)
+_FRAMEWORKS = {"ray", "gym", "gymnasium", "torch", "tensorflow", "numpy"}
 _TORCH_REGISTRIES = ("_modules", "_parameters")  # They stand for attributes.
 
 
@@ -65,12 +66,4 @@ def _is_plain(value: Any) -> bool:
     """An object that only the user's code knows of. A custom policy, env or optimizer is not."""
     if isinstance(value, types.SimpleNamespace):
         return True
-    packages = {base.__module__.partition(".")[0] for base in type(value).__mro__}
-    return is_users(type(value)) and not packages & {
-        "ray",
-        "gym",
-        "gymnasium",
-        "torch",
-        "tensorflow",
-        "numpy",
-    }
+    return is_users(type(value)) and not packages_of(type(value)) & _FRAMEWORKS

@@ -8,7 +8,7 @@ import os
 import sys
 import traceback
 from types import SimpleNamespace
-from typing import Any, Iterable, NamedTuple, Optional
+from typing import Any, Iterable, NamedTuple, Optional, Set
 
 _LIBRARIES = ("ray", "torch", "tensorflow", "keras", "tf_keras", "numpy", "tree", "wrapt", "safe_rllib")
 
@@ -75,10 +75,22 @@ def direct_caller() -> Optional[Site]:
     return None if _library_of(site.file) else site
 
 
+def packages_of(kind: type) -> Set[str]:
+    """The packages that a class and its bases come from."""
+    return {base.__module__.partition(".")[0] for base in kind.__mro__}
+
+
 def is_users(kind: type) -> bool:
     """Whether a class, or one of its bases, is the user's own."""
-    packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
-    return not packages <= {*_LIBRARIES, "builtins", "abc", "typing", "collections", "gym", "gymnasium"}
+    return not packages_of(kind) <= {
+        *_LIBRARIES,
+        "builtins",
+        "abc",
+        "typing",
+        "collections",
+        "gym",
+        "gymnasium",
+    }
 
 
 @functools.lru_cache(maxsize=4096)

@@ -93,7 +93,7 @@ def _report(
 def _update(wrapped: Original, learner: Any, args: Args, kwargs: Kwargs) -> Any:
     checked, module_ids = (
         vars(learner).setdefault(_CHECKED, set()),
-        releases.plain_dict(first_argument(args, kwargs)),
+        releases.module_ids(first_argument(args, kwargs)),
     )
     if checked.issuperset(module_ids):
         return wrapped(*args, **kwargs)

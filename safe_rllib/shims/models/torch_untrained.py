@@ -40,7 +40,7 @@ def _policy_gradients(wrapped: Original, policy: Any, args: Args, kwargs: Kwargs
 
 
 def _update(wrapped: Original, learner: Any, args: Args, kwargs: Kwargs) -> Any:
-    checked, module_ids = learner.__dict__.setdefault(_CHECKED, set()), releases.plain_dict(kwargs["batch"])
+    checked, module_ids = learner.__dict__.setdefault(_CHECKED, set()), releases.module_ids(kwargs["batch"])
     if checked.issuperset(module_ids) or releases.is_compiled(learner):
         return wrapped(*args, **kwargs)
     modules = {id_: module.unwrapped() for id_, module in releases.modules(learner).items()}
