@@ -132,6 +132,7 @@ def test_distributions_accept_and_refuse_what_they_do_on_stock(numbers, index):
     first, second, sample = torch.tensor(numbers).split(2)
     uses = [
         lambda: torch.distributions.Normal(first, second).log_prob(sample),
+        lambda: torch.distributions.OneHotCategorical(logits=first).probs,
         lambda: torch.distributions.Categorical(logits=first).log_prob(torch.tensor(index)),
         lambda: torch.distributions.Categorical(probs=second).log_prob(sample[0]),
     ]

@@ -20,6 +20,7 @@ from safe_rllib.shims.sampling import (
     worker_recovery,
     worker_startup,
 )
+from safe_rllib.shims.speed import eval_mode, metric_names, tf_inputs
 from safe_rllib.shims.updates import (
     distribution_checks,
     kl_coeff,
@@ -28,7 +29,6 @@ from safe_rllib.shims.updates import (
     stats_merge,
     tf_eager_gradients,
     tf_graph_gradients,
-    tf_inputs,
     tf_learner_gradients,
     torch_learner_gradients,
     torch_policy_gradients,
@@ -44,7 +44,6 @@ SHIMS = (
     tf_graph_gradients.SHIM,
     tf_eager_gradients.SHIM,
     tf_learner_gradients.SHIM,
-    tf_inputs.SHIM,
     kl_coeff.SHIM,
     replay_priorities.SHIM,
     rewind.SHIM,
@@ -63,4 +62,7 @@ SHIMS = (
     keras_3.SHIM,
     tf_untrained.SHIM,
     torch_untrained.SHIM,
+    tf_inputs.SHIM,
+    eval_mode.SHIM,
+    metric_names.SHIM,
 )

@@ -1,4 +1,4 @@
-"""Quick proofs that torch's checks on a Normal or Categorical would pass. `False` means only "not proved"."""
+"""Quick proofs that torch's checks on common distributions would pass. `False` means only "not proved"."""
 
 import contextlib
 import math
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def has_valid_parameters(distribution: Any) -> bool:
-    from torch.distributions import Categorical, Normal
+    from torch.distributions import Categorical, Normal, OneHotCategorical
 
     kind, given = type(distribution), vars(distribution)
     with contextlib.suppress(RuntimeError):  # An empty, meta or vmapped tensor has no number to give.
@@ -14,6 +14,8 @@ def has_valid_parameters(distribution: Any) -> bool:
             return _has_no_nan(given["loc"]) and _least(given["scale"]) > 0
         if kind is Categorical:  # Its constructor has normalised them.
             return _has_no_nan(given["logits"]) if "logits" in given else _least(given["probs"]) >= 0
+        if kind is OneHotCategorical and "logits" in vars(given["_categorical"]):
+            return _least(distribution.probs) >= 0
     return False
 
 

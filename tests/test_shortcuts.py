@@ -1,0 +1,57 @@
+"""The shims that only save time must give what stock gives."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from safe_rllib import safe_config, uninstall
+
+from lab import since
+
+pytestmark = pytest.mark.torch_only
+
+LAYERS = st.recursive(st.sampled_from(["plain", "frozen", "stubbed", "absent"]), st.lists, max_leaves=8)
+
+
+def model_of(layers):
+    from torch import nn
+
+    class Frozen(nn.BatchNorm1d):
+        def train(self, mode=True):
+            return super().train(False)
+
+    if isinstance(layers, list):
+        return nn.Sequential(*map(model_of, layers))
+    layer = Frozen(1) if layers == "frozen" else nn.Dropout()
+    if layers == "stubbed":
+        layer.train = lambda mode: layer
+    if layers == "absent":
+        layer.add_module("optional", None)
+    return layer
+
+
+def modes_after(layers, switches):
+    model, modes = model_of([layers]), []
+    for switch in switches:
+        assert getattr(model, switch)() is model
+        modes.append([layer.training for layer in model.modules()])
+    return modes
+
+
+@given(LAYERS, st.lists(st.sampled_from(["train", "eval"]), min_size=1, max_size=3))
+def test_every_layer_ends_in_the_mode_that_stock_gives_it(layers, switches):
+    uninstall()
+    stock = modes_after(layers, switches)
+    safe_config()
+    assert modes_after(layers, switches) == stock
+
+
+@since(2, 44)
+def test_timers_keep_their_names():
+    from ray.rllib.utils.metrics.utils import to_snake_case
+
+    safe_config()
+    assert [to_snake_case(name) for name in ["NumpyToTensor", "GAEv2"] * 2] == [
+        "numpy_to_tensor",
+        "ga_ev2",
+    ] * 2
