@@ -2,5 +2,6 @@
 
 from safe_rllib.api import safe_config, status, uninstall
 from safe_rllib.core.errors import SafeRLlibError
+from safe_rllib.envs.choice import adapt_env
 
-__all__ = ["SafeRLlibError", "safe_config", "status", "uninstall"]
+__all__ = ["SafeRLlibError", "adapt_env", "safe_config", "status", "uninstall"]

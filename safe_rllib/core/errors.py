@@ -29,6 +29,14 @@ class ConfigError(SafeRLlibError, ValueError):
     """The algorithm's settings cannot work."""
 
 
+class EnvError(SafeRLlibError, ValueError):
+    """An env or one of its spaces cannot be given the form that this Ray needs."""
+
+
+class RemovedError(SafeRLlibError, ImportError):
+    """An import names an algorithm that this Ray no longer has."""
+
+
 class ModelError(SafeRLlibError):
     """A model cannot be built, trained or saved as it is written."""
 

@@ -146,9 +146,10 @@ def ledger_of(owner: Any) -> Ledger:
     return ledger
 
 
-def options_of(owner: Any) -> Options:
+def options_of(owner: Any, config: Any = None) -> Options:
+    """`config` is for an owner that is still being built from it."""
     ledger = find(owner)
-    return ledger.options if ledger else options.resolve(carrier.read(releases.config_of(owner)))
+    return ledger.options if ledger else options.resolve(carrier.read(releases.config_of(owner) or config))
 
 
 def policy_id_of(policy: Any) -> str:

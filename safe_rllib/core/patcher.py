@@ -25,6 +25,8 @@ Undo = Callable[[], None]
 # TensorFlow's AutoGraph leaves a function with this mark alone. For a trampoline, it would find no source.
 _NO_AUTOGRAPH = "autograph_info__"
 
+TRAMPOLINE_FILE = "<safe_rllib>"
+
 _hook_numbers = itertools.count()
 _shared_lock = threading.RLock()
 
@@ -63,6 +65,18 @@ def patch(function: types.FunctionType, wrapper: Wrapper, *, is_method: bool, un
             del function.__globals__[name]
 
     return undo
+
+
+def replace(owner: Any, name: str, value: Any) -> Undo:
+    """Set an attribute of a class or a module, which need not have one of that name."""
+    patching = mock.patch.object(owner, name, value, create=True)
+    patching.__enter__()
+    return lambda: patching.__exit__(None, None, None)
+
+
+def wrap(owner: type, name: str, wrapper: Wrapper, absent: Any) -> Undo:
+    """Wrap a method from outside, so that it can be given arguments that it lacks. Not for actor classes."""
+    return replace(owner, name, wrapt.FunctionWrapper(vars(owner).get(name, absent), wrapper))
 
 
 def attach(owner: Any, name: str, wrapper: Wrapper) -> Undo:
@@ -153,6 +167,6 @@ def _trampoline(
         cells=", ".join(function.__code__.co_freevars), name=function.__name__, signature=signature, call=call
     )
     namespace: Dict[str, Any] = {}
-    exec(compile(source, "<safe_rllib>", "exec"), namespace)
+    exec(compile(source, TRAMPOLINE_FILE, "exec"), namespace)
     trampoline: types.FunctionType = namespace["enclosure"](*function.__code__.co_freevars)
     return trampoline.__code__

@@ -69,10 +69,10 @@ class Registry:
 
     def _apply(self, shim: Shim, patches: contextlib.ExitStack) -> Status:
         in_release = [target for target in shim.targets if target.is_in(releases.installed())]
-        if not in_release:
+        if not in_release and not shim.additions:
             return Status(NOT_NEEDED, f"{_ray()} does not have the code that it guards")
         targets = [target for target in in_release if frameworks.is_loaded(target.needs)]
-        if not targets:
+        if in_release and not targets:
             return Status(NOT_NEEDED, f"RLlib is running without {in_release[0].needs}")
         try:
             functions = [target.find() for target in targets]
@@ -87,14 +87,18 @@ class Registry:
         for target, function in zip(targets, functions):
             wrapper = target.wrapper if shim.required else self._unless_disabled(shim.name, target.wrapper)
             patches.callback(patch(function, wrapper, is_method=target.is_method, unless=target.unless))
+        if shim.additions:
+            shim.additions(patches)
         return Status(APPLIED, shim.summary)
 
     def _unless_disabled(self, name: str, wrapper: Wrapper) -> Wrapper:
         """Patches are process-wide, but each algorithm has its own options."""
 
         def switch(wrapped: Original, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-            if name in self._ever_disabled and name in options_of(instance).disable:
-                return wrapped(*args, **kwargs)
+            if name in self._ever_disabled:
+                config = kwargs.get("config") or kwargs.get("policy_config")
+                if name in options_of(instance, config).disable:
+                    return wrapped(*args, **kwargs)
             return wrapper(wrapped, instance, args, kwargs)
 
         return switch

@@ -1,7 +1,8 @@
 """Which Ray is installed, and where each release keeps an algorithm's parts."""
 
 import functools
-from typing import Any, Dict, List, Tuple
+import importlib
+from typing import Any, Dict, List, Mapping, Tuple
 
 from safe_rllib.core.patcher import View
 
@@ -37,6 +38,16 @@ _SETTINGS = {
     "minibatch_size": {(2, 0): "sgd_minibatch_size", (2, 38): "minibatch_size"},
     "restore_timeout": {(2, 2): "worker_restore_timeout_s", (2, 20): "env_runner_restore_timeout_s"},
 }
+_IS_MULTI_AGENT = {
+    (2, 2): lambda config: config.is_multi_agent(),
+    (2, 41): lambda config: config.is_multi_agent,
+}
+_LAST_OBSERVATION = {
+    (2, 9): lambda episode: episode.get_observations(-1),
+    (2, 41): lambda episode: episode._last_added_observation,  # As it was before any connector.
+}
+# The versions of PettingZoo that RLlib's own wrappers are written for: the first, and the first beyond.
+_PETTINGZOO = {(2, 0): ((0, 0), (1, 22)), (2, 3): ((1, 22), (1, 23)), (2, 7): ((1, 23), (99, 0))}
 _EPISODE_RESULTS = {(2, 0): "env_runner_results", (2, 23): "env_runners"}
 _PARAMETER_REFS = {(2, 4): "_optim_to_param", (2, 5): "_optimizer_parameters"}
 _MODULE_POSTPROCESSING = {(2, 4): (), (2, 6): ("postprocess_gradients_for_module",)}
@@ -63,7 +74,7 @@ def spell(release: Release) -> str:
     return "{}.{}".format(*release)
 
 
-def _current(by_release: Dict[Release, Any]) -> Any:
+def current(by_release: Mapping[Release, Any]) -> Any:
     return by_release[_latest(tuple(by_release))]
 
 
@@ -74,17 +85,19 @@ def _latest(releases: Tuple[Release, ...]) -> Release:
 
 def config_of(owner: Any) -> Any:
     """The config of a policy, worker or Learner, if it has one. Early workers call it `policy_config`."""
+    if hasattr(type(owner), "python_environment"):  # It is a config.
+        return owner
     return getattr(owner, "config", None) or getattr(owner, "policy_config", None)
 
 
 def worker_groups(algorithm: Any) -> List[Any]:
     """The sampling and evaluation groups. Some algorithms have none, and ES has a plain list."""
-    groups = (vars(algorithm).get(name) for name in _current(_WORKER_GROUPS))
-    return [group for group in groups if _current(_LOCAL_WORKER) in getattr(group, "__dict__", ())]
+    groups = (vars(algorithm).get(name) for name in current(_WORKER_GROUPS))
+    return [group for group in groups if current(_LOCAL_WORKER) in getattr(group, "__dict__", ())]
 
 
 def local_workers(algorithm: Any) -> List[Any]:
-    workers = (getattr(group, _current(_LOCAL_WORKER)) for group in worker_groups(algorithm))
+    workers = (getattr(group, current(_LOCAL_WORKER)) for group in worker_groups(algorithm))
     return [worker for worker in workers if worker is not None]
 
 
@@ -93,12 +106,12 @@ def remote_workers(algorithm: Any) -> List[Any]:
 
 
 def actors_of(group: Any) -> List[Any]:
-    return list(_current(_REMOTE_WORKERS)(group))
+    return list(current(_REMOTE_WORKERS)(group))
 
 
 def restore_workers(algorithm: Any, group: Any) -> None:
     """Have the algorithm take restarted workers back into service, with its weights."""
-    _current(_RESTORE_WORKERS)(algorithm, group)
+    current(_RESTORE_WORKERS)(algorithm, group)
 
 
 def _restore_and_tell_callbacks(algorithm: Any, group: Any) -> None:
@@ -112,13 +125,13 @@ def _restore_and_tell_callbacks(algorithm: Any, group: Any) -> None:
 def sync_weights(algorithm: Any) -> None:
     """Send the weights that are being trained to the sampling workers."""
     learners = vars(algorithm).get("learner_group")
-    source = {} if learners is None else {_current(_WEIGHT_SOURCE): learners, **_current(_SAMPLER_WEIGHTS)}
+    source = {} if learners is None else {current(_WEIGHT_SOURCE): learners, **current(_SAMPLER_WEIGHTS)}
     worker_groups(algorithm)[0].sync_weights(**source)
 
 
 def setting(config: Any, name: str) -> Any:
     """A setting that Ray has renamed, or `None` where this release or algorithm lacks it."""
-    return config.get(_current(_SETTINGS[name]), None)
+    return config.get(current(_SETTINGS[name]), None)
 
 
 def uses_gymnasium() -> bool:
@@ -126,9 +139,39 @@ def uses_gymnasium() -> bool:
     return installed() >= (2, 3)
 
 
+def env_library() -> Any:
+    return importlib.import_module("gymnasium" if uses_gymnasium() else "gym")
+
+
+def reads_spaces_by_agent() -> bool:
+    """Whether a `MultiAgentEnv` has `possible_agents`, `observation_spaces` and `action_spaces`."""
+    return installed() >= (2, 38)
+
+
+def suits_pettingzoo(pettingzoo: Any) -> bool:
+    first, beyond = current(_PETTINGZOO)
+    return bool(first <= tuple(map(int, pettingzoo.__version__.split(".")[:2])) < beyond)
+
+
+def is_multi_agent(config: Any) -> bool:
+    return bool(current(_IS_MULTI_AGENT)(config))
+
+
+def spaces_by_agent(pipeline: Any) -> Tuple[Any, Any]:
+    """The observation and action spaces of an env-to-module pipeline, before it maps agents to modules."""
+    for connector in pipeline.connectors:
+        if type(connector).__name__ == "AgentToModuleMapping":
+            return connector.input_observation_space, connector.input_action_space
+    return pipeline.observation_space, pipeline.action_space
+
+
+def last_observation(episode: Any) -> Any:
+    return current(_LAST_OBSERVATION)(episode)
+
+
 def episode_results_key() -> str:
     """Where a result holds the statistics of the new stack's episodes."""
-    return str(_current(_EPISODE_RESULTS))
+    return str(current(_EPISODE_RESULTS))
 
 
 def is_asynchronous(algorithm: Any) -> bool:
@@ -155,7 +198,7 @@ def remote_learners(algorithm: Any) -> List[Any]:
 
 def served_by(learner_thread: Any) -> Any:
     """The worker or Learner whose updates this thread runs."""
-    return vars(learner_thread).get("local_worker") or _current(_THREADS_LEARNER)(learner_thread)
+    return vars(learner_thread).get("local_worker") or current(_THREADS_LEARNER)(learner_thread)
 
 
 def loaded_policies(worker: Any) -> Dict[str, Any]:
@@ -192,12 +235,12 @@ def is_compiled(learner: Any) -> bool:
 
 
 def module_optimizers(learner: Any) -> Dict[str, List[Any]]:
-    return dict(_current(_MODULE_OPTIMIZERS)(learner))
+    return dict(current(_MODULE_OPTIMIZERS)(learner))
 
 
 def module_parameters(learner: Any) -> Dict[str, List[Any]]:
     """For each module, the keys that its optimizers' parameters have in the Learner's gradient dicts."""
-    refs = getattr(learner, _current(_PARAMETER_REFS))
+    refs = getattr(learner, current(_PARAMETER_REFS))
     return {
         module_id: [ref for optimizer in optimizers for ref in refs[optimizer]]
         for module_id, optimizers in module_optimizers(learner).items()
@@ -206,11 +249,11 @@ def module_parameters(learner: Any) -> Dict[str, List[Any]]:
 
 def module_postprocessing(learner: Any) -> Dict[str, Any]:
     """The Learner's methods, by name, that post-process the gradients of one module."""
-    return {name: getattr(learner, name) for name in _current(_MODULE_POSTPROCESSING)}
+    return {name: getattr(learner, name) for name in current(_MODULE_POSTPROCESSING)}
 
 
 def with_optimizers(learner: Any, optimizers: List[Any]) -> View:
     """A stand-in for the Learner that has only these optimizers."""
-    name = _current(_PARAMETER_REFS)
+    name = current(_PARAMETER_REFS)
     refs = getattr(learner, name)
     return View(learner, **{name: {optimizer: refs[optimizer] for optimizer in optimizers}})

@@ -1,9 +1,10 @@
 """The record that declares a shim."""
 
+import contextlib
 import importlib
 import inspect
 import types
-from typing import Any, NamedTuple, Optional, Tuple
+from typing import Any, Callable, NamedTuple, Optional, Tuple
 
 from safe_rllib.core import frameworks, releases
 from safe_rllib.core.patcher import Wrapper
@@ -52,7 +53,11 @@ def _undecorated(found: Any) -> Any:
     """The function behind proxies, and behind decorators that take any arguments. They keep calling it."""
     if type(found) is types.FunctionType and found.__code__.co_argcount:
         return found
-    inner = found.__func__ if isinstance(found, staticmethod) else getattr(found, "__wrapped__", None)
+    inner = (
+        found.__func__
+        if isinstance(found, (staticmethod, classmethod))
+        else getattr(found, "__wrapped__", None)
+    )
     if inner is None:  # RLlib's `@Deprecated` has it only in its closure.
         cells = (cell.cell_contents for cell in getattr(found, "__closure__", None) or ())
         inner = next(filter(inspect.isfunction, cells), None)
@@ -64,3 +69,4 @@ class Shim(NamedTuple):
     summary: str
     targets: Tuple[Target, ...]
     required: bool = False  # The other shims depend on it, so it cannot be disabled.
+    additions: Optional[Callable[[contextlib.ExitStack], None]] = None  # Adds names that this Ray lacks.

@@ -1,6 +1,5 @@
 """A task that PPO learns in seconds, and one way to configure it on every Ray release."""
 
-import importlib
 from typing import Any, Dict, Optional
 
 import numpy as np
@@ -9,7 +8,7 @@ from safe_rllib.core import releases
 
 RAY = releases.installed()
 USES_GYMNASIUM = releases.uses_gymnasium()
-gym: Any = importlib.import_module("gymnasium" if USES_GYMNASIUM else "gym")
+gym: Any = releases.env_library()
 
 EPISODE_LENGTH = 10
 

@@ -1,5 +1,17 @@
-"""Every shim, in the order in which they are applied."""
+"""Every shim, in the order in which they are applied. On one function, a later one wraps an earlier one."""
 
+from safe_rllib.shims.api import (
+    agent_steps,
+    api_stack,
+    config_names,
+    env_api,
+    flat_observations,
+    imports,
+    module_actions,
+    observation_copies,
+    policy_actions,
+    result_keys,
+)
 from safe_rllib.shims.models import (
     keras_3,
     keras_predict,
@@ -54,6 +66,7 @@ SHIMS = (
     learner_threads.SHIM,
     batch_settings.SHIM,
     short_batches.SHIM,
+    result_keys.SHIM,
     episode_metrics.SHIM,
     pbt_ranking.SHIM,
     keras_predict.SHIM,
@@ -62,6 +75,15 @@ SHIMS = (
     keras_3.SHIM,
     tf_untrained.SHIM,
     torch_untrained.SHIM,
+    env_api.SHIM,
+    observation_copies.SHIM,
+    agent_steps.SHIM,
+    flat_observations.SHIM,
+    api_stack.SHIM,
+    config_names.SHIM,
+    imports.SHIM,
+    policy_actions.SHIM,
+    module_actions.SHIM,
     tf_inputs.SHIM,
     eval_mode.SHIM,
     metric_names.SHIM,

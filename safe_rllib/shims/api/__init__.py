@@ -1,0 +1,1 @@
+"""Shims that let one env and one script run on every Ray release."""
