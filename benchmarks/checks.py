@@ -29,7 +29,7 @@ def seconds(work: Callable[[], Any], repeats: int) -> float:
 def report(title: str, rounds: Any) -> None:
     stock, ours = (statistics.median(times) * 1e6 for times in zip(*rounds))
     ratio = statistics.median(stock / ours for stock, ours in rounds)
-    print(f"{title:44} stock {stock:8.0f} us   ours {ours:7.0f} us   {ratio:5.1f} times as fast")
+    print(f"{title:44} stock {stock:9.2f} us   ours {ours:8.2f} us   {ratio:5.1f} times as fast")
 
 
 def gradient_check(title: str, hiddens: Any, repeats: int) -> None:

@@ -34,7 +34,7 @@ def switch(run: str) -> None:
         safe_rllib.uninstall()
 
 
-def build(name: str, stack: str, framework: str, settings: Dict[str, Any]) -> Any:
+def build(name: str, stack: str, framework: str, settings: Dict[str, Any], model: Any = None) -> Any:
     algorithm_class = ALGORITHMS[name]()[0]
     module = __import__(algorithm_class.__module__, fromlist=["_"])
     config = getattr(module, f"{algorithm_class.__name__}Config")()
@@ -42,6 +42,8 @@ def build(name: str, stack: str, framework: str, settings: Dict[str, Any]) -> An
     common = {"env": "Pendulum-v1" if name == "SAC" else "CartPole-v1", "seed": 0, "num_gpus": 0}
     common.update(min_time_s_per_iteration=0, log_level="ERROR", worker_cpus=0)
     toy.configure(config, new_stack=stack == "new", **{**common, **settings})
+    if model:
+        config.rl_module(model_config=model) if stack == "new" else config.model.update(model)
     return algorithm_class(config if toy.RAY >= (2, 2) else config.to_dict())
 
 

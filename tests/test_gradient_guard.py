@@ -19,7 +19,10 @@ MARK = 0.125  # A reward that makes the loss of `exploding` huge.
 def has_stack(name, stack):
     first_release = {"PPO": (2, 4), "APPO": (2, 7), "IMPALA": (2, 7), "DQN": (2, 40), "SAC": (2, 40)}
     if "old" in stack:
-        return name != "DQN" or RAY < (2, 43)  # Later releases cannot build it: see docs/development.md.
+        return name != "DQN" or RAY < (
+            2,
+            43,
+        )  # Later releases cannot build it: stock RLlib has a fault there.
     return first_release[name] <= RAY
 
 

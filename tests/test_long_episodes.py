@@ -104,7 +104,7 @@ def test_episode_whose_all_is_never_true_is_named(build, warnings):
 @lab.since(2, 3)
 @each_sampler
 def test_ignored_horizon_is_named_once(build, warnings, stack):
-    safe_config()
+    safe_config(disable=["env_api"])
     config = lab.config(stack=stack, env_config=long_episodes(-1)).update_from_dict({"horizon": 30})
     lab.train(build(config), 6)
     assert sum("ignores horizon=30" in warning for warning in warnings()) == 1

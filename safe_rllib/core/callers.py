@@ -2,6 +2,8 @@
 
 import sys
 import traceback
+from types import FrameType
+from typing import Optional
 
 from safe_rllib.core.patcher import TRAMPOLINE_FILE
 
@@ -20,5 +22,8 @@ def is_ray() -> bool:
     return False
 
 
-def is_inside(function_name: str) -> bool:
-    return any(frame.f_code.co_name == function_name for frame, _ in traceback.walk_stack(sys._getframe(1)))
+def is_inside(*function_names: str) -> bool:
+    frame: Optional[FrameType] = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name not in function_names:
+        frame = frame.f_back
+    return frame is not None

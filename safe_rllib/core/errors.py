@@ -37,6 +37,10 @@ class RemovedError(SafeRLlibError, ImportError):
     """An import names an algorithm that this Ray no longer has."""
 
 
+class CheckpointError(SafeRLlibError):
+    """A checkpoint is damaged, or could not be written whole."""
+
+
 class ModelError(SafeRLlibError):
     """A model cannot be built, trained or saved as it is written."""
 

@@ -28,3 +28,22 @@ def keras_2_package() -> str:
 def listed(variables: Any) -> List[Any]:
     """`variables` is a property of Keras's models, but a method of RLlib's and of older optimizers."""
     return list(variables() if callable(variables) else variables)
+
+
+def read(trainer: Any, variable: Any) -> Any:
+    """The value of a TensorFlow variable of a policy or Learner, in graph or eager mode."""
+    session = vars(trainer).get("_sess")
+    return variable.numpy() if session is None else session.run(variable)
+
+
+def write(trainer: Any, variable: Any, value: Any) -> None:
+    session = vars(trainer).get("_sess")
+    if session is None:
+        variable.assign(value)
+    else:
+        load(session, variable, value)
+
+
+def load(session: Any, variable: Any, value: Any) -> None:
+    """Set a variable of a static graph, without adding an operation to it."""
+    session.run(variable.initializer, {variable.initializer.inputs[1]: value})

@@ -7,6 +7,7 @@ signature, so the same one can also be attached to a single object.
 """
 
 import contextlib
+import contextvars
 import inspect
 import itertools
 import threading
@@ -130,6 +131,27 @@ class View:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._viewed, name)
+
+
+def call(wrapped: Original, _: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The wrapper that changes nothing."""
+    return wrapped(*args, **kwargs)
+
+
+def outermost_only(wrapper: Wrapper) -> Wrapper:
+    """For a wrapper of several functions that call each other, which must act only once."""
+    is_active = contextvars.ContextVar("is_active", default=False)
+
+    def outermost(wrapped: Original, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+        if is_active.get():
+            return wrapped(*args, **kwargs)
+        token = is_active.set(True)
+        try:
+            return wrapper(wrapped, instance, args, kwargs)
+        finally:
+            is_active.reset(token)
+
+    return outermost
 
 
 def first_argument(args: Args, kwargs: Kwargs) -> Any:

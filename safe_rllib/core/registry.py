@@ -86,7 +86,8 @@ class Registry:
             ) from error
         for target, function in zip(targets, functions):
             wrapper = target.wrapper if shim.required else self._unless_disabled(shim.name, target.wrapper)
-            patches.callback(patch(function, wrapper, is_method=target.is_method, unless=target.unless))
+            is_method = function.__code__.co_varnames[:1] in (("self",), ("cls",)) and target.is_method
+            patches.callback(patch(function, wrapper, is_method=is_method, unless=target.unless))
         if shim.additions:
             shim.additions(patches)
         return Status(APPLIED, shim.summary)

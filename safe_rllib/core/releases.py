@@ -11,6 +11,9 @@ Release = Tuple[int, int]
 OLDEST: Release = (2, 0)
 NEWEST_TESTED: Release = (2, 61)
 
+TUNE_TOTALS = ("_iteration", "_time_total", "_timesteps_total", "_episodes_total")
+TUNE_COUNTERS = (*TUNE_TOTALS, "_iterations_since_restore", "_time_since_restore", "_timesteps_since_restore")
+
 # Names and look-ups, each by the first release that has it.
 _WORKER_GROUPS = {
     (2, 0): ("workers", "evaluation_workers"),
@@ -172,6 +175,40 @@ def last_observation(episode: Any) -> Any:
 def episode_results_key() -> str:
     """Where a result holds the statistics of the new stack's episodes."""
     return str(current(_EPISODE_RESULTS))
+
+
+def is_algorithm(trainable: Any) -> bool:
+    from ray.rllib.algorithms.algorithm import Algorithm
+
+    return isinstance(trainable, Algorithm)
+
+
+def has_checkpointable_runners(algorithm: Any) -> bool:
+    """Whether it samples with EnvRunners, and those have their present `get_state` and `set_state`."""
+    return installed() >= (2, 33) and bool(algorithm.config.enable_env_runner_and_connector_v2)
+
+
+def mark_steps_as_reported(runner: Any) -> None:
+    """Some releases add up how a runner's lifetime count has changed since its last report."""
+    count = runner.metrics.stats.get("num_env_steps_sampled_lifetime")
+    if count is not None and (2, 40) <= installed() < (2, 47):
+        count.reduce()
+
+
+def checkpoint_argument(args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Any:
+    """The checkpoint in a call of a method that loads one."""
+    names = ("path", "checkpoint", "checkpoint_dir", "checkpoint_path")
+    return args[0] if args else next((kwargs[name] for name in names if kwargs.get(name)), None)
+
+
+def agent_connectors(policy: Any) -> List[Any]:
+    """The list that an old-stack policy itself uses. Early releases have no connectors."""
+    connectors: List[Any] = getattr(vars(policy).get("agent_connectors"), "connectors", [])
+    return connectors
+
+
+def connector_filters(policy: Any) -> List[Any]:
+    return [connector.filter for connector in agent_connectors(policy) if hasattr(connector, "filter")]
 
 
 def is_asynchronous(algorithm: Any) -> bool:

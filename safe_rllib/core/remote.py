@@ -1,5 +1,6 @@
 """Checks that an algorithm's actors have the library, and collects what their guards recorded."""
 
+import contextlib
 import shlex
 import socket
 import sys
@@ -8,6 +9,8 @@ from typing import Any, Callable, Dict, List, Sequence, Union
 from safe_rllib.core import carrier, options, releases
 from safe_rllib.core.errors import InstallError
 from safe_rllib.core.ledger import Report, assign, ledger_of
+
+_SECONDS_FOR_LEARNERS, _SECONDS_FOR_WORKERS = 600, 120
 
 
 def importer() -> Callable[[str], Any]:
@@ -42,6 +45,23 @@ def answer(host: Any, text: str) -> Report:
     for policy_id, policy in releases.loaded_policies(host).items():
         assign(policy, ledger, policy_id)
     return ledger.report()
+
+
+def visit(actors: Sequence[Any], action: Callable[[Any], Any], needs_all: bool = False) -> Dict[Any, Any]:
+    """Call `action` in each actor. Unless all are needed, one that is dead or stuck has no answer."""
+    if not actors:
+        return {}
+    import ray
+
+    futures = [actor.apply.remote(action) for actor in actors]
+    if needs_all:
+        return dict(zip(actors, ray.get(futures, timeout=_SECONDS_FOR_LEARNERS)))
+    ready, answers = ray.wait(futures, num_returns=len(futures), timeout=_SECONDS_FOR_WORKERS)[0], {}
+    for actor, future in zip(actors, futures):
+        if future in ready:
+            with contextlib.suppress(ray.exceptions.RayActorError):
+                answers[actor] = ray.get(future)
+    return answers
 
 
 class Roll:

@@ -43,7 +43,8 @@ class Target(NamedTuple):
         found = _undecorated(found)
         if not isinstance(found, types.FunctionType):
             raise LookupError(f"{self.path} is not a function")
-        missing = set(self.parameters) - set(inspect.signature(found).parameters)
+        code = found.__code__
+        missing = set(self.parameters) - set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
         if missing:
             raise LookupError(f"{self.path} has no parameter {', '.join(sorted(missing))}")
         return found

@@ -33,6 +33,15 @@ from safe_rllib.shims.sampling import (
     worker_startup,
 )
 from safe_rllib.shims.speed import eval_mode, metric_names, tf_inputs
+from safe_rllib.shims.state import (
+    atomic_saves,
+    damaged_checkpoints,
+    evaluation_filters,
+    exact_restore,
+    optimizer_state,
+    value_targets,
+    weight_snapshots,
+)
 from safe_rllib.shims.updates import (
     distribution_checks,
     kl_coeff,
@@ -75,6 +84,13 @@ SHIMS = (
     keras_3.SHIM,
     tf_untrained.SHIM,
     torch_untrained.SHIM,
+    exact_restore.SHIM,
+    optimizer_state.SHIM,
+    atomic_saves.SHIM,
+    damaged_checkpoints.SHIM,
+    value_targets.SHIM,
+    evaluation_filters.SHIM,
+    weight_snapshots.SHIM,
     env_api.SHIM,
     observation_copies.SHIM,
     agent_steps.SHIM,

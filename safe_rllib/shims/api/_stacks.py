@@ -21,6 +21,7 @@ _MODEL_KEYS = {
     "post_fcnet_hiddens": "head_fcnet_hiddens",
     "post_fcnet_activation": "head_fcnet_activation",
 }
+_OLD_NETWORKS = ("hiddens", "q_model_config", "policy_model_config")
 _SAC_RATES = {
     "actor_lr": "actor_learning_rate",
     "critic_lr": "critic_learning_rate",
@@ -34,9 +35,6 @@ _OLD_ONLY = {
     "clip_rewards": "a ClipReward wrapper around the env",
     "exploration_config": "DQN's `epsilon`, or the RLModule's forward_exploration()",
     "observation_fn": "an env_to_module_connector",
-    "hiddens": "rl_module(model_config={'head_fcnet_hiddens': ...})",
-    "q_model_config": "rl_module(model_config=...)",
-    "policy_model_config": "rl_module(model_config=...)",
     "optimization": "training(actor_lr=..., critic_lr=..., alpha_lr=...)",
     "opt_type": "a Learner with its own configure_optimizers_for_module()",
 }
@@ -97,8 +95,10 @@ class Settings:
 
 def old_stack_needs(settings: Settings) -> Needs:
     needs = {f"`{name}`": advice for name, advice in _OLD_ONLY.items() if settings.chosen(name)}
-    for key in settings.chosen_model().keys() - _MODEL_KEYS.keys():
-        needs[f"model[{key!r}]"] = "an RLModule, in rl_module(rl_module_spec=...)"
+    unknown = [f"model[{key!r}]" for key in settings.chosen_model().keys() - _MODEL_KEYS.keys()]
+    unknown += [f"`{name}`" for name in _OLD_NETWORKS if settings.chosen(name)]
+    if not settings.chosen_model_config():  # Or else the script gives each stack its own.
+        needs.update(dict.fromkeys(unknown, "rl_module(model_config=...), or an RLModule of your own"))
     if settings.values["framework_str"] != "torch":
         needs["TensorFlow"] = "framework('torch')"
     if (settings.chosen("num_gpus") or 0) > 1 and not settings.chosen(*_GPUS_PER_LEARNER):

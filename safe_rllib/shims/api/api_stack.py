@@ -65,7 +65,7 @@ def _settle(config: Any, settings: Settings) -> None:
     elif is_old:
         _for_old_stack(settings)
     _replay.move_warm_up(settings)
-    settings.values["policy_mapping_fn"] = _taking_any_call(settings.values["policy_mapping_fn"])
+    settings.values["policy_mapping_fn"] = _taking_any_call(settings.values["policy_mapping_fn"], is_new)
 
 
 def _for_old_stack(settings: Settings) -> None:
@@ -91,12 +91,12 @@ def _refuse(needs: Needs, stack: str) -> None:
         raise ConfigError(f"This config runs on the {stack} API stack, which would ignore:{listed}")
 
 
-def _taking_any_call(mapping: Any) -> Any:
-    """Releases differ in whether they pass a policy mapping the episode and the worker."""
-    if not inspect.isfunction(mapping):
+def _taking_any_call(mapping: Any, is_new: bool) -> Any:
+    """The old stack passes a policy mapping the episode and the worker, and the new one only the episode."""
+    if not inspect.isfunction(mapping) or str(mapping.__module__).startswith("ray."):
         return mapping
     signature = inspect.signature(mapping)
-    if _can(signature.bind, 0, 0) and _can(signature.bind, 0, 0, worker=0):
+    if _can(signature.bind, 0, 0, **({} if is_new else {"worker": 0})):
         return mapping
     takes_episode = _can(signature.bind_partial, 0, 0)
     takes_worker = _can(signature.bind_partial, 0, worker=0)
@@ -128,7 +128,7 @@ def _build_from_dict(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwar
     if values.get("rollout_fragment_length") == "auto":
         del values["rollout_fragment_length"]
     if (values.get("multiagent") or {}).get("policy_mapping_fn"):
-        mapping = _taking_any_call(values["multiagent"]["policy_mapping_fn"])
+        mapping = _taking_any_call(values["multiagent"]["policy_mapping_fn"], is_new=False)
         values["multiagent"] = {**values["multiagent"], "policy_mapping_fn": mapping}
     if values.get("framework", "tf") == defaults["framework"] == "tf" and not frameworks.is_loaded(
         "tensorflow"

@@ -154,7 +154,7 @@ def _space_to_dict(wrapped: Original, _: None, args: Args, kwargs: Kwargs) -> An
 
 
 def _flatten_dict(wrapped: Original, preprocessor: Any, args: Args, kwargs: Kwargs) -> Any:
-    """RLlib pairs sorted values with unsorted spaces. Where their shapes agree, saved weights rely on that."""
+    """RLlib pairs sorted values with unsorted spaces. If the shapes agree, saved weights rely on it."""
     parts = preprocessor._obs_space.spaces
     if any(parts[own].shape != parts[key].shape for own, key in zip(parts, sorted(parts)) if own != key):
         kwargs["observation"] = OrderedDict((key, kwargs["observation"][key]) for key in parts)

@@ -7,11 +7,11 @@ algorithm's method leaves out the observation filter too.
 Upstream: https://github.com/ray-project/ray/blob/master/rllib/policy/policy.py
 """
 
-from typing import Any, List
+from typing import Any
 
 import numpy as np
 
-from safe_rllib.core import callers
+from safe_rllib.core import callers, releases
 from safe_rllib.core.patcher import Args, Kwargs, Original, intercept
 from safe_rllib.core.shim import Shim, Target
 from safe_rllib.envs import spaces
@@ -20,13 +20,8 @@ from safe_rllib.shims.api._spelling import say_once
 _STANDS_ALONE = "_safe_rllib_stands_alone"
 
 
-def _filters(policy: Any) -> List[Any]:
-    connectors = getattr(vars(policy).get("agent_connectors"), "connectors", ())
-    return [connector.filter for connector in connectors if hasattr(connector, "filter")]
-
-
 def _filtered(policy: Any, observation: Any) -> Any:
-    for observation_filter in _filters(policy):
+    for observation_filter in releases.connector_filters(policy):
         say_once("compute_single_action() applies the observation filter, so give it the env's own values.")
         observation = observation_filter(observation, update=False)
     return observation
@@ -59,7 +54,7 @@ def _act_as_policy(wrapped: Original, policy: Any, args: Args, kwargs: Kwargs) -
     return (spaces.shift_back(action, policy.action_space), *rest)
 
 
-def _load_policies(wrapped: Any, checkpoint: Any, args: Args, kwargs: Kwargs) -> Any:
+def _load_policies(wrapped: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
     loaded = wrapped(*args, **kwargs)
     for policy in loaded.values() if isinstance(loaded, dict) else [loaded]:
         setattr(policy, _STANDS_ALONE, True)
@@ -93,7 +88,7 @@ def _act_with_filter(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwar
     if algorithm.config.get("enable_env_runner_and_connector_v2", False):
         return wrapped(**kwargs)
     policy = algorithm.get_policy(kwargs["policy_id"])
-    if policy is None or not _filters(policy):
+    if policy is None or not releases.connector_filters(policy):
         return wrapped(**kwargs)
     with intercept(policy, "compute_single_action", act):
         return wrapped(**kwargs)

@@ -169,9 +169,7 @@ def _step(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _train(wrapped: Original, trainable: Any, args: Args, kwargs: Kwargs) -> Any:
     """Covers the algorithms whose own `step` never calls `Algorithm.step`."""
-    from ray.rllib.algorithms.algorithm import Algorithm
-
-    if not isinstance(trainable, Algorithm):
+    if not releases.is_algorithm(trainable):
         return wrapped(*args, **kwargs)
     with intercept(trainable, "step", lambda step, _, args, kwargs: _step(step, trainable, args, kwargs)):
         return wrapped(*args, **kwargs)

@@ -31,7 +31,7 @@ class Limits:
             return (
                 "All its agents are done, but the env has not set '__all__' to True, which RLlib waits for."
             )
-        if length > self.horizon > 0:
+        if length > self.horizon > 0:  # The shim `env_api` is off, or cannot reach this kind of env.
             return f"This Ray ignores horizon={self.horizon}: wrap the env in gymnasium's TimeLimit instead."
         if length >= min(max(_SUSPICIOUS_LENGTH, 10 * self.longest_ended), self._steps):
             return (

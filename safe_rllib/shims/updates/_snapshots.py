@@ -10,7 +10,6 @@ import tree
 from safe_rllib.core import frameworks, releases
 from safe_rllib.core.errors import ConfigError
 from safe_rllib.core.patcher import attach
-from safe_rllib.shims.updates._tensorflow import load
 
 COPIES = 2
 _COPIES = "_safe_rllib_copies"
@@ -108,14 +107,14 @@ def _slow_torch(trainer: Any, factor: float) -> None:
 def _copy_tensorflow(trainer: Any) -> Restore:
     _learning_rates(trainer)  # Fail now, not after hours.
     weights = [v for network in _networks(trainer) for v in frameworks.listed(network.variables)]
-    saved = {id(variable): _read(trainer, variable) for variable in (*weights, *_moments(trainer))}
+    saved = {id(variable): frameworks.read(trainer, variable) for variable in (*weights, *_moments(trainer))}
 
     def restore() -> None:
         for variable in (*weights, *_moments(trainer)):  # Moments made since the copy began at zero.
-            _write(
+            frameworks.write(
                 trainer,
                 variable,
-                saved[id(variable)] if id(variable) in saved else 0 * _read(trainer, variable),
+                saved[id(variable)] if id(variable) in saved else 0 * frameworks.read(trainer, variable),
             )
 
     return restore
@@ -123,7 +122,7 @@ def _copy_tensorflow(trainer: Any) -> Restore:
 
 def _slow_tensorflow(trainer: Any, factor: float) -> None:
     for rate in _learning_rates(trainer):
-        _write(trainer, rate, _read(trainer, rate) * factor)
+        frameworks.write(trainer, rate, frameworks.read(trainer, rate) * factor)
 
 
 def _moments(trainer: Any) -> List[Any]:
@@ -149,16 +148,3 @@ def _learning_rates(trainer: Any) -> List[Any]:
     return list(
         {id(rate): rate for rate in [*rates, vars(trainer).get("cur_lr")] if hasattr(rate, "assign")}.values()
     )
-
-
-def _read(trainer: Any, variable: Any) -> Any:
-    session = vars(trainer).get("_sess")
-    return variable.numpy() if session is None else session.run(variable)
-
-
-def _write(trainer: Any, variable: Any, value: Any) -> None:
-    session = vars(trainer).get("_sess")
-    if session is None:
-        variable.assign(value)
-    else:
-        load(session, variable, value)

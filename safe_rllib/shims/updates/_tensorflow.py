@@ -78,11 +78,6 @@ def record(
         ledger.skipped(policy_id, lambda: diagnose(skip, batch, weights()))
 
 
-def load(session: Any, variable: Any, value: Any) -> None:
-    """Set a variable of a static graph, without adding an operation to it."""
-    session.run(variable.initializer, {variable.initializer.inputs[1]: value})
-
-
 def by_name(variables: Iterable[Any]) -> Arrays:
     return {variable.name: variable for variable in variables}
 

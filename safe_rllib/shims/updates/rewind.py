@@ -7,7 +7,7 @@ Cause: the updates that did the harm were sound, so going back one step is too l
 import logging
 from typing import Any, Callable, List
 
-from safe_rllib.core import releases
+from safe_rllib.core import releases, remote
 from safe_rllib.core.errors import StallError
 from safe_rllib.core.ledger import ledger_of
 from safe_rllib.core.patcher import Args, Kwargs, Original
@@ -20,13 +20,10 @@ _SAVED_AT = "_safe_rllib_saved_at"
 _ITERATIONS_BETWEEN_COPIES = 5
 _MOST_REWINDS = 3
 _SLOWDOWN = 10
-_SECONDS_FOR_LEARNERS = 600
 
 
 def _train(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Any:
-    from ray.rllib.algorithms.algorithm import Algorithm
-
-    if not isinstance(algorithm, Algorithm) or ledger_of(algorithm).options.on_divergence != "rewind":
+    if not releases.is_algorithm(algorithm) or ledger_of(algorithm).options.on_divergence != "rewind":
         return wrapped(*args, **kwargs)
     judge = ledger_of(algorithm).judge
     judge.counters.setdefault("rewinds", 0)
@@ -70,15 +67,13 @@ def _rewind(algorithm: Any, reason: str) -> None:
 
 
 def _on_each_trainer(algorithm: Any, action: Callable[[Any], None]) -> None:
-    import ray
-
     def visit(host: Any) -> None:
         for trainer in releases.loaded_policies(host).values() if "policy_map" in vars(host) else [host]:
             action(trainer)
 
     actors = releases.remote_learners(algorithm)
     if actors:
-        ray.get([actor.apply.remote(visit) for actor in actors], timeout=_SECONDS_FOR_LEARNERS)
+        remote.visit(actors, visit, needs_all=True)
     else:
         visit((releases.local_learners(algorithm) or releases.local_workers(algorithm))[0])
 

@@ -71,7 +71,7 @@ class Gate:
             skip = list(zip(self.check.names, squares.tolist())) if len(squares) else None
             if skip:
                 for variable, value in zip(self._statistics, saved):
-                    _tensorflow.load(session, variable, value)
+                    frameworks.load(session, variable, value)
             policy = self._policy
             _tensorflow.record(ledger_of(policy), policy_id_of(policy), skip, batch, self._weights)
             return results

@@ -1,0 +1,1 @@
+"""Shims that keep checkpoints whole and exact, and correct results that RLlib gets wrong."""

@@ -1,0 +1,101 @@
+"""Keeps the previous checkpoint loadable when a save fails or is killed, and accepts relative paths.
+
+Symptom: after a crash during `save()`, no checkpoint in that folder loads. A relative path raises
+"ArrowInvalid: URI has empty scheme".
+Cause: RLlib overwrites the files one by one, and reads every path as a URI.
+Upstream: https://github.com/ray-project/ray/blob/master/rllib/utils/checkpoints.py
+"""
+
+import functools
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from safe_rllib.core import releases
+from safe_rllib.core.errors import CheckpointError
+from safe_rllib.core.patcher import Args, Kwargs, Original, call, outermost_only
+from safe_rllib.core.shim import Shim, Target
+from safe_rllib.shims.state import _damage, _journal
+from safe_rllib.shims.state._folder import MANIFEST, Folder, folder_of
+
+
+@outermost_only
+def _save(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Any:
+    parameter = "path" if "path" in kwargs else "checkpoint_dir"
+    folder = folder_of(kwargs[parameter] or tempfile.mkdtemp(), kwargs.get("filesystem"))
+    assert folder is not None
+    if folder.filesystem is not None:
+        return _save_in_place(functools.partial(wrapped, **kwargs), folder)
+    stage = _journal.begin(folder)
+    try:
+        saved = wrapped(**{**kwargs, parameter: stage.path})
+        _name_final_folder(stage, folder)
+        sizes = stage.sizes()
+        missing = [] if kwargs.get("state") else _damage.missing_parts(stage, sizes)
+        if missing:  # RLlib does not notice when a remote Learner fails to write.
+            raise CheckpointError(
+                f"Saving to {folder.path} did not write {', '.join(missing)}, so the folder was left as it "
+                "was. See the Learners' logs, and check that the disk has room."
+            )
+        stage.write_manifest(sizes)
+    except BaseException:
+        _journal.abandon(folder)
+        raise
+    _journal.finish(folder)
+    # Tune insists on getting back the path that it gave.
+    given = os.fspath(kwargs[parameter]) if parameter == "checkpoint_dir" else folder.path
+    return saved.replace(stage.path, given, 1) if isinstance(saved, str) else saved
+
+
+def _save_component(wrapped: Original, component: Any, args: Args, kwargs: Kwargs) -> Any:
+    return (_save if releases.is_algorithm(component) else call)(wrapped, component, args, kwargs)
+
+
+def _save_in_place(save: Original, folder: Folder) -> Any:
+    """Object stores cannot rename. There, a torn checkpoint is at least marked as one."""
+    folder.filesystem.create_dir(folder.path, recursive=True)
+    foreign = folder.sizes().keys() - ((folder.manifest() or {}).get("files") or {}).keys()
+    folder.write_manifest(None)
+    saved = save()
+    folder.write_manifest(
+        {name: size for name, size in folder.sizes().items() if name not in {*foreign, MANIFEST}}
+    )
+    return saved
+
+
+def _name_final_folder(stage: Folder, folder: Folder) -> None:
+    """The old stack records where it wrote each state."""
+    staged, final = (json.dumps(own.path)[1:-1] for own in (stage, folder))
+    for pattern in ("rllib_checkpoint.json", "policies/*/rllib_checkpoint.json"):
+        for path in Path(stage.path).glob(pattern):
+            path.write_text(path.read_text().replace(staged, final))
+
+
+def _with_absolute_path(wrapped: Original, _: Any, args: Args, kwargs: Kwargs) -> Any:
+    parameter = "path" if "path" in kwargs else "checkpoint"
+    path = kwargs[parameter]
+    if isinstance(path, (str, os.PathLike)) and kwargs["filesystem"] is None and "://" not in str(path):
+        kwargs[parameter] = os.path.abspath(path)
+    return wrapped(**kwargs)
+
+
+_ALGORITHM = "ray.rllib.algorithms.algorithm:Algorithm"
+_CHECKPOINTS = "ray.rllib.utils.checkpoints"
+
+SHIM = Shim(
+    name="atomic_saves",
+    summary="Keeps the previous checkpoint loadable when a save fails or is killed; takes relative paths.",
+    targets=(
+        Target(f"{_ALGORITHM}.save_checkpoint", _save, ("checkpoint_dir",)),
+        Target(f"{_CHECKPOINTS}:Checkpointable.save_to_path", _save_component, ("path",), since=(2, 33)),
+        Target(f"{_CHECKPOINTS}:get_checkpoint_info", _with_absolute_path, ("filesystem",), since=(2, 38)),
+        *(
+            Target(
+                f"{_CHECKPOINTS}:Checkpointable.{name}", _with_absolute_path, ("filesystem",), since=(2, 38)
+            )
+            for name in ("save_to_path", "restore_from_path", "from_checkpoint")
+        ),
+    ),
+)
