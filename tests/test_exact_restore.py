@@ -74,7 +74,9 @@ def after(update, algorithm):
 
 
 @pytest.mark.parametrize("stack", STACKS)
-@pytest.mark.parametrize("name", ["PPO", "APPO", "IMPALA", "DQN", "SAC"] if lab.TORCH else ["PPO", "DQN"])
+@pytest.mark.parametrize(
+    "name", ["PPO", "APPO", "IMPALA", "DQN", "SAC"] if lab.TORCH else ["PPO", "DQN", "SAC"]
+)
 def test_whole_state_and_next_update_equal_the_saved_ones(build, tmp_path, name, stack):
     safe_config()
     original, fresh = build(config(name, stack)), build(config(name, stack, seed=1))
@@ -86,7 +88,8 @@ def test_whole_state_and_next_update_equal_the_saved_ones(build, tmp_path, name,
     saved = walk.state_of(original)
     fresh.restore(checkpoint)
     walk.assert_same(saved, walk.state_of(fresh))
-    assert np.array_equal(after(update, original), after(update, fresh))
+    if lab.TORCH or name != "SAC":  # TensorFlow's random numbers in its loss cannot be seeded again.
+        assert np.array_equal(after(update, original), after(update, fresh))
 
 
 @pytest.mark.torch_only

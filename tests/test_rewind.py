@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from safe_rllib import SafeRLlibError, safe_config
-from safe_rllib.core import releases
+from safe_rllib.core import frameworks, releases
 from safe_rllib.demo.toy import mean_return
 from safe_rllib.shims.updates import _snapshots
 
@@ -14,7 +14,7 @@ def learning_rate(algorithm):
     owner = lab.trainer(algorithm)
     if lab.TORCH:
         return _snapshots._optimizers(owner)[0].param_groups[0]["lr"]
-    return float(_snapshots._read(owner, _snapshots._learning_rates(owner)[0]))
+    return float(frameworks.read(owner, _snapshots._learning_rates(owner)[0]))
 
 
 @each_stack

@@ -1,8 +1,10 @@
 """Saves that fail or are killed, and checkpoints that are damaged."""
 
 import contextlib
+import io
 import itertools
 import os
+import pickle
 import shutil
 import signal
 import sys
@@ -11,10 +13,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from ray import tune
 
 from safe_rllib import SafeRLlibError, safe_config
-from safe_rllib.shims.state import _folder
+from safe_rllib.shims.state import _damage, _folder
 
 import lab
 from lab import RAY, each_sampler, since
@@ -183,6 +187,15 @@ def test_checkpoint_of_format_1_loads(build):
     algorithm.restore(str(FIXTURE))
     assert (algorithm.iteration, algorithm.get_policy().num_grad_updates) == (2, 8)
     assert algorithm.get_policy().cur_lr == pytest.approx(0.008)
+
+
+@given(st.lists(st.sampled_from([0, 1, 3, 300, 70_000]), max_size=4), st.integers(2, 4), st.floats(0, 1))
+def test_any_cut_of_a_pickle_is_found(sizes, protocol, share):
+    whole = pickle.dumps([b"." * size for size in sizes], protocol)
+    cut = whole[: int(share * (len(whole) - 1))]
+    assert _damage._pickle_ends(io.BytesIO(whole), len(whole))
+    with contextlib.suppress(ValueError):  # An argument that is cut short.
+        assert not _damage._pickle_ends(io.BytesIO(cut), len(cut))
 
 
 def test_later_format_is_refused(build, tmp_path):

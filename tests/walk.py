@@ -20,7 +20,11 @@ IGNORED = (
         "stats",
         "_last_",
         "last_",
-        "_loaded_", "_states", "_is_ratio",
+        "_loaded_",
+        "_states",
+        "_is_ratio",
+        "_q_func_vars",
+        "_grads_and_vars",
         "_dummy",
     ),
     *(

@@ -49,6 +49,11 @@ def _settle(config: Any, settings: Settings) -> None:
     ]
     if not (is_new or is_old):
         reasons = [reason for reason in reasons if reason in _FAILS_WITH_LEARNERS]
+        reasons += [
+            f"`{name}`"
+            for name in _renames.KEPT
+            if name != "horizon" and _spelling.is_kept(name) and settings.chosen(name)
+        ]
 
     if is_free and reasons and not new_needs and not is_old:
         say_once(f"Only the old API stack carries out {', '.join(reasons)}, so this config runs on it.")

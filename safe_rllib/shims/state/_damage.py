@@ -14,6 +14,13 @@ _MODULES = "learner_group/learner/rl_module"
 _OWN_FOLDERS = ("policies/", "learner/", "learner_group/", "env_runner/", "eval_env_runner/")
 _OWN_FILES = ("algorithm_state.", "rllib_checkpoint.json", _CONSTRUCTOR, "checkpoint-", "safe_rllib_state.")
 
+_BYTEARRAY8 = b"\x96"  # Python 3.7 has no name for it, though Ray writes it there.
+_BYTES_OF_LENGTH = {
+    **dict.fromkeys((pickle.FRAME, pickle.BINBYTES8, pickle.BINUNICODE8, _BYTEARRAY8), 8),
+    **dict.fromkeys((pickle.BINBYTES, pickle.BINUNICODE), 4),
+}
+_ARGUMENTS = {opcode.code.encode("latin-1"): opcode.arg for opcode in pickletools.opcodes if opcode.arg}
+
 
 def find(folder: Folder, policy_ids: Optional[Collection[str]] = None) -> List[str]:
     """Each fault, in words. With `policy_ids`, the other policies need not be there."""
@@ -56,8 +63,7 @@ def _parts_of_any_checkpoint(folder: Folder, sizes: Dict[str, int]) -> Iterator[
         if f"{part}/{_CONSTRUCTOR}" in sizes and not _has(sizes, f"{part}/state."):
             yield f"{part}/{'module_' * part.startswith(_MODULES)}state."
     if f"{_MODULES}/{_CONSTRUCTOR}" in sizes:
-        with folder.read(f"{_MODULES}/{_CONSTRUCTOR}") as file:
-            keywords = pickle.load(file)["ctor_args_and_kwargs"][1]
+        keywords = folder.unpickle(f"{_MODULES}/{_CONSTRUCTOR}")["ctor_args_and_kwargs"][1]
         yield from (f"{_MODULES}/{name}/module_state." for name in keywords.get("rl_module_specs") or ())
     if _has(sizes, "env_runner/"):
         yield from ("env_runner/state.", "env_runner/env_to_module_connector/state.")
@@ -88,20 +94,33 @@ def _is_needed(name: str, policy_ids: Optional[Collection[str]]) -> bool:
 
 def _is_whole(folder: Folder, name: str) -> bool:
     with folder.read(name) as file:
-        start = file.read(2)
+        start, size = file.read(2), file.seek(0, 2)
         file.seek(0)
         if start == b"PK":
             return zipfile.is_zipfile(file)
         try:
-            _parse(name, start, file)
+            if name.endswith(".json"):
+                json.load(file)
+            return _pickle_ends(file, size) if start[:1] == pickle.PROTO else size > 0
         except ValueError:
             return False
-    return bool(start)
 
 
-def _parse(name: str, start: bytes, file: IO[bytes]) -> None:
-    if name.endswith(".json"):
-        json.load(file)
-    elif start[:1] == pickle.PROTO:
-        for _ in pickletools.genops(file):  # This runs none of the pickle's code.
-            pass
+def _pickle_ends(file: IO[bytes], size: int) -> bool:
+    """Skips from frame to frame, so it reads little and runs none of the pickle's code."""
+    for code in iter(lambda: file.read(1), b""):
+        if code == pickle.STOP:
+            return True
+        if code in _BYTES_OF_LENGTH:
+            end = int.from_bytes(file.read(_BYTES_OF_LENGTH[code]), "little") + file.tell()
+            if end >= size:
+                return (
+                    end == size
+                    and code == pickle.FRAME
+                    and file.seek(size - 1) > 0
+                    and file.read(1) == pickle.STOP
+                )
+            file.seek(end)
+        elif code in _ARGUMENTS:
+            _ARGUMENTS[code].reader(file)
+    return False

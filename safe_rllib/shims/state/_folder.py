@@ -49,6 +49,12 @@ class Folder(NamedTuple):
         path = (self / name).path
         return open(path, "wb") if self.filesystem is None else self.filesystem.open_output_stream(path)
 
+    def unpickle(self, name: str) -> Any:
+        from ray import cloudpickle  # On Python 3.7, only Ray's own reads the protocol that Ray writes.
+
+        with self.read(name) as file:
+            return cloudpickle.load(file)
+
     def manifest(self) -> Optional[Dict[str, Any]]:
         """`None` if there is none, or if it was never finished."""
         if not self.has(MANIFEST):

@@ -13,6 +13,7 @@ import numpy as np
 import tree
 
 from safe_rllib.core import frameworks
+from safe_rllib.shims.state import _keras_moments
 
 Path = Tuple[Any, ...]
 State = Dict[str, Any]
@@ -39,7 +40,11 @@ def capture(trainer: Any) -> State:
         if path not in as_built or not np.array_equal(value, as_built[path])
     }
     targets = _target_networks(trainer)[:1]
-    return {"values": changed, "target": [_read(trainer, part) for parts in targets for part in parts]}
+    return {
+        "values": changed,
+        "target": [_read(trainer, part) for parts in targets for part in parts],
+        "moments": _keras_moments.capture(trainer),
+    }
 
 
 def apply(trainer: Any, state: State) -> None:
@@ -52,6 +57,7 @@ def apply(trainer: Any, state: State) -> None:
     for parts in _target_networks(trainer):
         for part, value in zip(parts, state["target"]):
             _write(trainer, part, value)
+    _keras_moments.apply(trainer, state.get("moments", {}))
 
 
 def _values(trainer: Any) -> Dict[Path, Any]:

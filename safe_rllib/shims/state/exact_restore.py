@@ -11,7 +11,6 @@ What RLlib leaves out goes into a side file, which it ignores.
 import contextlib
 import contextvars
 import copy
-import pickle
 import zlib
 from typing import Any, Iterator, Optional
 
@@ -67,8 +66,7 @@ def _save_component(wrapped: Original, component: Any, args: Args, kwargs: Kwarg
 def _read(folder: Optional[Folder]) -> "list[State]":
     if folder is None or not folder.has(SIDE_FILE):
         return []
-    with folder.read(SIDE_FILE) as file:
-        side = pickle.load(file)
+    side = folder.unpickle(SIDE_FILE)
     check_format(side["format"], folder)
     return [side["state"]] if side["fingerprint"] == _fingerprint(folder) else []
 

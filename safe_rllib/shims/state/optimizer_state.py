@@ -1,19 +1,17 @@
-"""Loads an optimizer's state as it was saved.
+"""Loads a torch optimizer's state as it was saved.
 
-Symptom: after a restore, "beta1 as a Tensor is not supported for capturable=False and foreach=True", a
-learning rate that is off in its eighth digit, or a tf2 policy whose Adam starts from nothing.
-Cause: RLlib turns torch's hyperparameters into float32 tensors along with the moments. A fresh Keras
-optimizer has no variables to load into, so RLlib skips them.
+Symptom: after a restore, "beta1 as a Tensor is not supported for capturable=False and foreach=True", or a
+learning rate that is off in its eighth digit. On Ray 2.4, Adam starts from nothing, with no error.
+Cause: RLlib turns torch's hyperparameters into float32 tensors along with the moments.
 Upstream: https://github.com/ray-project/ray/issues/62173
 """
 
 import copy
 from typing import Any, Iterable
 
-import numpy as np
 import tree
 
-from safe_rllib.core import callers, frameworks
+from safe_rllib.core import callers
 from safe_rllib.core.patcher import Args, Kwargs, Original, first_argument
 from safe_rllib.core.shim import Shim, Target
 
@@ -28,6 +26,9 @@ def _mend(optimizers: Iterable[Any], saved: Iterable[Any]) -> None:
     for optimizer, state in zip(optimizers, saved):
         for group, own in zip(optimizer.param_groups, state["param_groups"]):
             group.update({name: plain(value) for name, value in own.items() if name != "params"})
+            for parameter, index in zip(group["params"], plain(own["params"])):
+                if index in optimizer.state:  # torch did not recognise the index, which was a tensor too.
+                    optimizer.state[parameter] = optimizer.state.pop(index)
         if not is_from_file:  # The moments share their memory with the caller's state.
             optimizer.state.update({key: copy.deepcopy(moments) for key, moments in optimizer.state.items()})
 
@@ -44,28 +45,12 @@ def _set_torch_learner(wrapped: Original, learner: Any, args: Args, kwargs: Kwar
             _mend([learner._named_optimizers[name]], [state if "param_groups" in state else state["state"]])
 
 
-def _set_eager_policy(wrapped: Original, policy: Any, args: Args, kwargs: Kwargs) -> None:
-    saved, optimizer = kwargs["state"].get("_optimizer_variables") or (), vars(policy).get("_optimizer")
-    if optimizer is not None and len(frameworks.listed(optimizer.variables)) < len(saved):
-        weights = frameworks.listed(policy.model.trainable_variables)
-        shapes = [np.shape(value) for value in saved]
-        if _with_moments(type(optimizer).from_config(optimizer.get_config()), weights) == shapes:
-            _with_moments(optimizer, weights)
-    wrapped(*args, **kwargs)
-
-
-def _with_moments(optimizer: Any, weights: Any) -> Any:
-    """Have a Keras optimizer make its variables, and return their shapes."""
-    (getattr(optimizer, "_create_all_weights", None) or optimizer.build)(weights)
-    return [tuple(variable.shape) for variable in frameworks.listed(optimizer.variables)]
-
-
 _POLICY = "ray.rllib.policy"
 _LEARNER = "ray.rllib.core.learner.torch.torch_learner:TorchLearner"
 
 SHIM = Shim(
     name="optimizer_state",
-    summary="Restores an optimizer's hyperparameters with their types, and a tf2 policy's moments.",
+    summary="Restores a torch optimizer's hyperparameters with their types.",
     targets=(
         Target(f"{_POLICY}.torch_policy:TorchPolicy.set_state", _set_torch_policy, ("state",), needs="torch"),
         Target(
@@ -74,11 +59,5 @@ SHIM = Shim(
         Target(f"{_LEARNER}.set_optimizer_weights", _set_torch_learner, (), (2, 5), (2, 6), "torch"),
         Target(f"{_LEARNER}.set_optimizer_state", _set_torch_learner, (), (2, 6), (2, 33), "torch"),
         Target(f"{_LEARNER}._set_optimizer_state", _set_torch_learner, since=(2, 33), needs="torch"),
-        Target(
-            f"{_POLICY}.eager_tf_policy_v2:EagerTFPolicyV2.set_state",
-            _set_eager_policy,
-            ("state",),
-            needs="Keras 2",
-        ),
     ),
 )
