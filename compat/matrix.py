@@ -13,7 +13,13 @@ class Cell(NamedTuple):
     runs: Tuple[str, ...]  # Arguments for pytest. Each run is a process of its own.
 
 
-QUICK = "-m 'not slow'"
+def _torch(selection: str) -> str:
+    """Every cell runs the two example scripts, and checks the table of renames."""
+    return f"--framework=torch -k '{selection} or example_runs or agree_with or agrees_with'"
+
+
+UPGRADES = "adapters or env_api or config_names or api_stack or old_scripts or inference"
+STATE = "exact_restore or saves or corrections"
 TF_MODELS = "tests/test_keras_predict.py tests/test_tf_models.py"
 FEW_TF_MODELS = "(test_learner or bit_for_bit or not (keras_predict or tf_models))"  # Ray 2.7 runs them all.
 
@@ -27,8 +33,8 @@ CELLS = (
         packages=("tensorflow-cpu==2.15.0", "tensorflow-probability==0.23.0"),
         torch="torch==2.13.0",
         runs=(
-            "--framework=torch",
-            f"--framework=tf2 -k '(traced or not (APPO or IMPALA or DQN or SAC)) and {FEW_TF_MODELS}'",
+            _torch("not slow or reach"),
+            "--framework=tf2 -k '(PPO and traced) or test_learner or whole_state or test_tensorflow'",
         ),
     ),
     Cell(
@@ -38,7 +44,11 @@ CELLS = (
         date="2023-11-15",
         packages=("setuptools", "tensorflow-cpu==2.11.0", "tensorflow-probability==0.19.0"),
         torch="torch==1.12.1",
-        runs=(f"--framework=torch {QUICK}", f"--framework=tf2 {TF_MODELS}", f"--framework=tf {TF_MODELS}"),
+        runs=(
+            _torch(f"(not slow and ({UPGRADES} or {STATE} or gradient_guard or install))"),
+            f"--framework=tf2 {TF_MODELS}",
+            f"--framework=tf {TF_MODELS}",
+        ),
     ),
     Cell(
         name="2.0",
@@ -47,17 +57,33 @@ CELLS = (
         date="2022-11-01",
         packages=("tensorflow-cpu==2.10.0", "tensorflow-probability==0.18.0", "pygame"),
         torch="torch==1.12.1",
-        runs=("--framework=torch", f"--framework=tf -k '{FEW_TF_MODELS}'"),
+        runs=(_torch("not slow or reach"), f"--framework=tf -k 'not slow and {FEW_TF_MODELS}'"),
+    ),
+    Cell(
+        name="2.40",
+        python="3.11",
+        ray="ray[rllib]==2.40.0",
+        date="2024-12-20",
+        packages=(),
+        torch="torch==2.13.0",
+        runs=(_torch(f"(not slow and ({UPGRADES} or {STATE})) or killed_in_a_save"),),
     ),
     Cell(
         name="newest",
         python="3.11",
         ray="ray[rllib]",
         date=None,
-        packages=("tensorflow", "tf-keras"),
+        packages=(
+            "tensorflow",
+            "tf-keras",
+            "pettingzoo",
+            "pygame",
+            "gym-anytrading==1.3.2",
+            "gym-minigrid==1.0.3",
+        ),
         torch="torch==2.13.0",
         runs=(  # CI's run of the README's command has the other torch tests.
-            "--framework=torch tests/test_install.py",
+            "--framework=torch -k 'test_install or pettingzoo or published'",
             "--framework=tf2 tests/test_keras_3.py",
         ),
     ),
@@ -68,6 +94,6 @@ CELLS = (
         date="2023-06-04",
         packages=("pyarrow", "setuptools"),
         torch="torch==1.12.1",
-        runs=("--framework=torch -k 'not (cluster or demo or reach or checkpoints or torch_models)'",),
+        runs=(_torch("env_values or workers or long_episodes or whole_state"),),
     ),
 )

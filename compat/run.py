@@ -76,6 +76,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cells", nargs="*", help="by default all: " + ", ".join(cell.name for cell in CELLS))
     parser.add_argument("--jobs", type=int, default=2, help="cells to run at once")
+    parser.add_argument("--beside", metavar="COMMAND", help="a command that takes one of the jobs first")
     arguments = parser.parse_args()
     cells = {cell.name: cell for cell in CELLS}
     if not set(arguments.cells) <= set(cells):
@@ -84,9 +85,10 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(arguments.jobs) as pool:
         call("uv", "build", "--out-dir", folder)
         [wheel] = Path(folder).glob("*.whl")
+        beside = pool.submit(subprocess.call, arguments.beside or "true", shell=True, cwd=ROOT)
         results = list(pool.map(lambda name: test(cells[name], wheel), arguments.cells or cells))
     print(*(failure for failures in results for failure in failures), sep="\n")
-    return int(any(results))
+    return int(any(results) or beside.result() != 0)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ import itertools
 import threading
 import types
 from typing import Any, Callable, Dict, Iterator, Tuple
-from unittest import mock
 
 import wrapt
 
@@ -70,9 +69,9 @@ def patch(function: types.FunctionType, wrapper: Wrapper, *, is_method: bool, un
 
 def replace(owner: Any, name: str, value: Any) -> Undo:
     """Set an attribute of a class or a module, which need not have one of that name."""
-    patching = mock.patch.object(owner, name, value, create=True)
-    patching.__enter__()
-    return lambda: patching.__exit__(None, None, None)
+    had_one, previous = name in vars(owner), vars(owner).get(name)
+    setattr(owner, name, value)
+    return lambda: setattr(owner, name, previous) if had_one else delattr(owner, name)
 
 
 def wrap(owner: type, name: str, wrapper: Wrapper, absent: Any) -> Undo:
@@ -118,8 +117,11 @@ def intercept_shared(owner: Any, name: str, wrapper: Wrapper) -> Iterator[None]:
     vars(replacement)[_NO_AUTOGRAPH] = None
     with _shared_lock:
         original = getattr(owner, name)
-        with mock.patch.object(owner, name, replacement):
+        undo = replace(owner, name, replacement)
+        try:
             yield
+        finally:
+            undo()
 
 
 class View:

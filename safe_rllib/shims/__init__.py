@@ -32,7 +32,7 @@ from safe_rllib.shims.sampling import (
     worker_recovery,
     worker_startup,
 )
-from safe_rllib.shims.speed import eval_mode, metric_names, tf_inputs
+from safe_rllib.shims.speed import checkpoint_work, eval_mode, metric_names, tf_inputs
 from safe_rllib.shims.state import (
     atomic_saves,
     damaged_checkpoints,
@@ -103,4 +103,5 @@ SHIMS = (
     tf_inputs.SHIM,
     eval_mode.SHIM,
     metric_names.SHIM,
+    checkpoint_work.SHIM,
 )

@@ -25,6 +25,8 @@ _ARGUMENTS = {opcode.code.encode("latin-1"): opcode.arg for opcode in pickletool
 def find(folder: Folder, policy_ids: Optional[Collection[str]] = None) -> List[str]:
     """Each fault, in words. With `policy_ids`, the other policies need not be there."""
     sizes, manifest = folder.sizes(), folder.manifest()
+    if not sizes:
+        return ["it has no files, or its first save never finished"]
     if manifest is not None and manifest["files"] is None:
         return ["a save was stopped while it overwrote the files"]
     listed: Dict[str, int] = {} if manifest is None else manifest["files"]

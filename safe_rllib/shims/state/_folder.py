@@ -3,7 +3,7 @@
 import json
 import os
 import posixpath
-from typing import IO, Any, Dict, NamedTuple, Optional
+from typing import IO, Any, Dict, Iterator, NamedTuple, Optional, Tuple
 
 from safe_rllib.core.errors import CheckpointError
 
@@ -22,8 +22,7 @@ class Folder(NamedTuple):
     def sizes(self) -> Dict[str, int]:
         """Of every file, by its path in the folder. An unfinished save is no part of it."""
         if self.filesystem is None:
-            paths = (os.path.join(root, name) for root, _, names in os.walk(self.path) for name in names)
-            found = {path: os.lstat(path).st_size for path in paths}
+            found = dict(_local_sizes(self.path)) if os.path.isdir(self.path) else {}
         else:
             from pyarrow.fs import FileSelector
 
@@ -71,6 +70,14 @@ class Folder(NamedTuple):
         """With `None` for `files`, it says that a save has begun to overwrite them."""
         with self.write(MANIFEST) as file:
             file.write(json.dumps({"format": FORMAT, "files": files}).encode())
+
+
+def _local_sizes(path: str) -> Iterator[Tuple[str, int]]:
+    for entry in list(os.scandir(path)):
+        if entry.is_dir(follow_symlinks=False):
+            yield from _local_sizes(entry.path)
+        elif entry.is_file():
+            yield entry.path, entry.stat().st_size
 
 
 def check_format(version: int, folder: Folder) -> None:

@@ -8,17 +8,19 @@ import contextlib
 import os
 import shutil
 from pathlib import Path
-from typing import Iterable
+from typing import Dict, Iterable
 
 from safe_rllib.core.errors import CheckpointError
 from safe_rllib.shims.state._folder import MANIFEST, STAGE, Folder
 
 
 def begin(folder: Folder) -> Folder:
-    finish(folder)
-    abandon(folder)
-    os.makedirs((folder / STAGE).path)
-    return folder / STAGE
+    stage = folder / STAGE
+    if os.path.exists(stage.path):
+        finish(folder)
+        abandon(folder)
+    os.makedirs(stage.path)
+    return stage
 
 
 def abandon(folder: Folder) -> None:
@@ -27,32 +29,42 @@ def abandon(folder: Folder) -> None:
 
 def finish(folder: Folder) -> None:
     """Move a complete stage into place. It can be stopped and called again at any point."""
+    manifest = None if folder.filesystem else (folder / STAGE).manifest()
+    if manifest is not None:
+        _move_in(folder, manifest["files"])
+
+
+def commit(folder: Folder, files: Dict[str, int]) -> None:
+    (folder / STAGE).write_manifest(files)
+    _move_in(folder, files)
+
+
+def _move_in(folder: Folder, files: Dict[str, int]) -> None:
     stage = folder / STAGE
-    manifest = None if folder.filesystem else stage.manifest()
-    if manifest is None:
-        return
     try:
-        for name in os.listdir(stage.path):
-            if name != MANIFEST:
-                _move(Path(stage.path, name), Path(folder.path, name))
+        _move_children(stage.path, folder.path, leave=MANIFEST)
         outdated = (folder.manifest() or {}).get("files") or {}
-        _remove(folder, outdated.keys() - manifest["files"].keys())
-        _move(Path(stage.path, MANIFEST), Path(folder.path, MANIFEST))
+        _remove(folder, outdated.keys() - files.keys())
+        _move_children(stage.path, folder.path)
+        os.rmdir(stage.path)
     except OSError as error:
         raise CheckpointError(
             f"A complete checkpoint in {stage.path} could not be moved into {folder.path}: {error}. "
             "Make the folder writable. The next save or restore then finishes the move."
         ) from error
-    abandon(folder)
 
 
-def _move(source: Path, target: Path) -> None:
+def _move_children(source: str, target: str, leave: str = "") -> None:
     """Folders are merged, since the user may keep files in them. Where renaming fails, `move` copies."""
-    if source.is_dir() and target.is_dir():
-        for child in list(source.iterdir()):
-            _move(child, target / child.name)
-    else:
-        shutil.move(str(source), str(target))
+    for child in [child for child in os.scandir(source) if child.name != leave]:
+        own = os.path.join(target, child.name)
+        if child.is_dir() and os.path.isdir(own):
+            _move_children(child.path, own)
+            os.rmdir(child.path)
+        else:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(own)  # Renaming over a file makes ext4 write the new one out first.
+            shutil.move(child.path, own)
 
 
 def _remove(folder: Folder, names: Iterable[str]) -> None:

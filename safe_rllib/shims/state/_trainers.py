@@ -24,6 +24,7 @@ _NOT_STATE = (
     *("_learner_state", "_submitted_updates"),  # These keep in step with a learner thread.
 )
 _HAVE_STATE_DICTS = ("_lr_schedulers", "_grad_scalers")
+_CONSTANT_TYPES = {type(None), bool, str, list}
 _PLAIN_DICTS = ("dict", "defaultdict", "LambdaDefaultDict")
 
 
@@ -37,7 +38,7 @@ def capture(trainer: Any) -> State:
     changed = {
         path: value
         for path, value in _values(trainer).items()
-        if path not in as_built or not np.array_equal(value, as_built[path])
+        if path not in as_built or (value is not as_built[path] and not np.array_equal(value, as_built[path]))
     }
     targets = _target_networks(trainer)[:1]
     return {
@@ -61,12 +62,16 @@ def apply(trainer: Any, state: State) -> None:
 
 
 def _values(trainer: Any) -> Dict[Path, Any]:
-    return {path: copy.deepcopy(_read(trainer, holder[path[-1]])) for path, holder in _places(trainer)}
+    values = {path: _read(trainer, holder[path[-1]]) for path, holder in _places(trainer)}
+    return {
+        path: value if isinstance(value, Number) else copy.deepcopy(value) for path, value in values.items()
+    }
 
 
 def _places(trainer: Any) -> Iterator[Tuple[Path, Any]]:
     """The path of each value, and the dict that holds it."""
-    for name in [name for name in vars(trainer) if not name.startswith(_NOT_STATE)]:
+    names = [name for name, value in vars(trainer).items() if type(value) not in _CONSTANT_TYPES]
+    for name in [name for name in names if not name.startswith(_NOT_STATE)]:
         value = _attribute(trainer, name)
         if name in _HAVE_STATE_DICTS:
             yield from (((name, key), value) for key in value or ())
@@ -86,9 +91,10 @@ def _attribute(trainer: Any, name: str) -> Any:
 
 
 def _varies(value: Any) -> bool:
-    if isinstance(value, Number):
-        return not isinstance(value, bool)
-    return _is_torch(value) or _is_variable(value) or bool(_is_scheduler(value) and value.use_schedule)
+    if type(value) in _CONSTANT_TYPES:
+        return False
+    is_tensor = _is_torch(value) or _is_variable(value)
+    return is_tensor or isinstance(value, Number) or bool(_is_scheduler(value) and value.use_schedule)
 
 
 def _put(trainer: Any, path: Path, value: Any) -> None:
@@ -105,13 +111,15 @@ def _put(trainer: Any, path: Path, value: Any) -> None:
 
 
 def _read(trainer: Any, holder: Any) -> Any:
+    if isinstance(holder, Number):
+        return holder
     if _is_scheduler(holder):
         return _read(trainer, holder.get_current_value())
     if _is_torch(holder):
         return holder.detach().cpu().numpy()
     if _is_variable(holder):
         return frameworks.read(trainer, holder)
-    return holder if isinstance(holder, Number) else [own.state_dict() for own in tree.flatten(holder)]
+    return [own.state_dict() for own in tree.flatten(holder)]
 
 
 def _write(trainer: Any, holder: Any, value: Any) -> None:

@@ -7,10 +7,8 @@ Upstream: https://github.com/ray-project/ray/blob/master/rllib/utils/checkpoints
 """
 
 import functools
-import json
 import os
 import tempfile
-from pathlib import Path
 from typing import Any
 
 from safe_rllib.core import releases
@@ -31,19 +29,19 @@ def _save(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Any:
     stage = _journal.begin(folder)
     try:
         saved = wrapped(**{**kwargs, parameter: stage.path})
-        _name_final_folder(stage, folder)
         sizes = stage.sizes()
-        missing = [] if kwargs.get("state") else _damage.missing_parts(stage, sizes)
-        if missing:  # RLlib does not notice when a remote Learner fails to write.
+        # RLlib does not notice when a remote Learner fails to write.
+        may_lack_parts = releases.remote_learners(algorithm) and not kwargs.get("state")
+        missing = _damage.missing_parts(stage, sizes) if may_lack_parts else []
+        if missing:
             raise CheckpointError(
                 f"Saving to {folder.path} did not write {', '.join(missing)}, so the folder was left as it "
                 "was. See the Learners' logs, and check that the disk has room."
             )
-        stage.write_manifest(sizes)
     except BaseException:
         _journal.abandon(folder)
         raise
-    _journal.finish(folder)
+    _journal.commit(folder, sizes)
     # Tune insists on getting back the path that it gave.
     given = os.fspath(kwargs[parameter]) if parameter == "checkpoint_dir" else folder.path
     return saved.replace(stage.path, given, 1) if isinstance(saved, str) else saved
@@ -63,14 +61,6 @@ def _save_in_place(save: Original, folder: Folder) -> Any:
         {name: size for name, size in folder.sizes().items() if name not in {*foreign, MANIFEST}}
     )
     return saved
-
-
-def _name_final_folder(stage: Folder, folder: Folder) -> None:
-    """The old stack records where it wrote each state."""
-    staged, final = (json.dumps(own.path)[1:-1] for own in (stage, folder))
-    for pattern in ("rllib_checkpoint.json", "policies/*/rllib_checkpoint.json"):
-        for path in Path(stage.path).glob(pattern):
-            path.write_text(path.read_text().replace(staged, final))
 
 
 def _with_absolute_path(wrapped: Original, _: Any, args: Args, kwargs: Kwargs) -> Any:

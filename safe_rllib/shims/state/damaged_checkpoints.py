@@ -13,7 +13,7 @@ from safe_rllib.core.errors import CheckpointError
 from safe_rllib.core.patcher import Args, Kwargs, Original, call, outermost_only
 from safe_rllib.core.shim import Shim, Target
 from safe_rllib.shims.state import _damage, _journal
-from safe_rllib.shims.state._folder import STAGE, Folder, folder_of
+from safe_rllib.shims.state._folder import Folder, folder_of
 
 _MOST_FAULTS_LISTED = 8
 
@@ -22,8 +22,6 @@ def _check(folder: Optional[Folder], policy_ids: Any = None) -> None:
     if folder is None:
         return
     _journal.finish(folder)
-    if not folder.sizes() and not (folder / STAGE).sizes():
-        return  # It is no checkpoint at all, as RLlib will say.
     faults = _damage.find(folder, policy_ids)
     if faults:
         raise CheckpointError(

@@ -1,0 +1,54 @@
+"""Leaves out work whose results RLlib throws away, which pays for the guards on checkpoints.
+
+Symptom: none. The files and the weights are the same.
+Cause: a save collects the algorithm's metrics anew for each component, or copies the optimizer's moments
+only to write them. A restore copies the weights into the object store even if no remote runner fetches them.
+Upstream: https://github.com/ray-project/ray/blob/master/rllib/algorithms/algorithm.py
+"""
+
+import sys
+from typing import Any
+
+from safe_rllib.core import callers, releases
+from safe_rllib.core.patcher import Args, Kwargs, Original, intercept, intercept_shared
+from safe_rllib.core.shim import Shim, Target
+
+
+def _get_state(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Any:
+    if kwargs["components"] is None or not callers.is_ray() or not callers.is_inside("save_to_path"):
+        return wrapped(*args, **kwargs)
+    with intercept(algorithm.metrics, "get_state", lambda *_: {}):
+        return wrapped(*args, **kwargs)
+
+
+def _sync_weights(wrapped: Original, group: Any, args: Args, kwargs: Kwargs) -> Any:
+    import ray
+
+    if releases.actors_of(group) or not callers.is_inside("restore_from_path"):
+        return wrapped(*args, **kwargs)
+    with intercept_shared(ray, "put", lambda *_: None):
+        return wrapped(*args, **kwargs)
+
+
+def _get_policy_state(wrapped: Original, policy: Any, args: Args, kwargs: Kwargs) -> Any:
+    def convert(convert: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
+        return convert(*args, **{"reduce_type": False, **kwargs})
+
+    # A learner thread would change the moments while they are written.
+    if "learner_queue_size" in policy.config or not callers.is_inside("save_checkpoint"):
+        return wrapped(*args, **kwargs)
+    with intercept_shared(sys.modules[wrapped.__module__], "convert_to_numpy", convert):
+        return wrapped(*args, **kwargs)
+
+
+SHIM = Shim(
+    name="checkpoint_work",
+    summary="Leaves out work whose results a save or a restore throws away, which pays for their guards.",
+    targets=(
+        Target("ray.rllib.policy.torch_policy_v2:TorchPolicyV2.get_state", _get_policy_state, needs="torch"),
+        Target(
+            "ray.rllib.algorithms.algorithm:Algorithm.get_state", _get_state, ("components",), since=(2, 38)
+        ),
+        Target("ray.rllib.env.env_runner_group:EnvRunnerGroup.sync_weights", _sync_weights, since=(2, 38)),
+    ),
+)
