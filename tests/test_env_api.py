@@ -85,13 +85,14 @@ class Signed(Native):
 
 
 @each_sampler
-def test_actions_arrive_in_a_range_that_does_not_start_at_zero(build, stack):
+def test_actions_arrive_in_a_range_that_does_not_start_at_zero(build, stack, warnings):
     with pytest.raises((AssertionError, RuntimeError, ValueError)):
         build(config(stack, Signed)).train()
     safe_config()
     algorithm = build(config(stack, Signed))
     algorithm.train()
     assert {int(algorithm.compute_single_action(np.zeros(1, np.float32))) for _ in range(99)} <= {-1, 0, 1}
+    assert sum("shifted to the env's start" in message for message in warnings()) == 1
 
 
 class Reusing(Native):

@@ -244,12 +244,12 @@ def loaded_policies(worker: Any) -> Dict[str, Any]:
     return {} if policy_map is None else dict(policy_map.cache)
 
 
-def observation_spaces(algorithm: Any) -> List[Any]:
+def spaces(algorithm: Any) -> List[Tuple[Any, Any]]:
+    """The observation and action space of each policy or module."""
     policies = [policy for worker in local_workers(algorithm) for policy in loaded_policies(worker).values()]
     # Besides the modules, this lists the vector env as "__env__".
-    by_module = vars(algorithm).get("spaces") or {}
-    spaces = [pair[0] for name, pair in by_module.items() if name != "__env__"]
-    return [policy.observation_space for policy in policies] or spaces
+    by_module = [pair for name, pair in (vars(algorithm).get("spaces") or {}).items() if name != "__env__"]
+    return [(policy.observation_space, policy.action_space) for policy in policies] or by_module
 
 
 def modules(learner: Any) -> Dict[str, Any]:

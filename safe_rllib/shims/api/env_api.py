@@ -6,6 +6,7 @@ Cause: Ray moved from gym to gymnasium in 2.3, and its policies count discrete a
 Upstream: https://github.com/ray-project/ray/issues/42196
 """
 
+import contextlib
 import copy
 import functools
 import importlib
@@ -86,7 +87,8 @@ def _register_foreign_id(name: Any) -> None:
         return
     module, _, env_id = name.rpartition(":")
     if module:
-        importlib.import_module(module)
+        with contextlib.suppress(ImportError):  # Only the workers may have it.
+            importlib.import_module(module)
     own = releases.env_library()
     [other] = set(spaces.LIBRARIES) - {own.__name__}
     if env_id not in list(_registry(own)) and importlib.util.find_spec(other):
@@ -130,6 +132,10 @@ def _build(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Non
             name: _with_own_spaces(policy) for name, policy in settings["policies"].items()
         }
     wrapped(*args, **{**kwargs, "config": config})
+    if any(hasattr(actions, "original_space") for _, actions in releases.spaces(algorithm)):
+        ledger_of(algorithm).remark(
+            "start", "RLlib counts actions from 0, so they are shifted to the env's start."
+        )
     horizon = releases.setting(algorithm.config, "ignored_horizon")
     if horizon and horizon > 0:
         ledger_of(algorithm).remark(
@@ -140,9 +146,8 @@ def _build(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Non
 def _add_trial(wrapped: Original, trial: Any, args: Args, kwargs: Kwargs) -> None:
     """A trial's process has not run the imports that registered the id."""
     wrapped(*args, **kwargs)
-    name = trial.config.get("env") if isinstance(trial.config, dict) else None
-    if isinstance(name, str) and ":" not in name:
-        _register_foreign_id(name)
+    if isinstance(trial.config, dict):
+        _register_foreign_id(trial.config.get("env"))
 
 
 def _space_to_dict(wrapped: Original, _: None, args: Args, kwargs: Kwargs) -> Any:

@@ -6,7 +6,6 @@ get no gradient, as when an output goes through numpy.
 Upstream: https://github.com/ray-project/ray/blob/master/rllib/models/tf/tf_modelv2.py
 """
 
-import contextlib
 from typing import Any, List, Mapping, Optional, Set
 
 from safe_rllib.core import frameworks, releases
@@ -84,10 +83,14 @@ def _report(
     watch: _tape.Watch, trainer: Any, models: Mapping[str, Any], others: Set[int], is_policy: bool
 ) -> None:
     parts = _parts.walk(models, _tape.is_layer)
-    with contextlib.suppress(LookupError):  # An operation that has no gradient hides the rest.
+    try:
         evidence = watch.evidence(parts, _saved(*models.values()) | others, is_policy)
-        evidence.optimized |= others
-        _findings.report(trainer, next(iter(models)), parts, evidence)
+    except LookupError as error:
+        if type(error) is not LookupError:
+            raise
+        return  # TensorFlow raises this very class for an operation with no gradient, which hides the rest.
+    evidence.optimized |= others
+    _findings.report(trainer, next(iter(models)), parts, evidence)
 
 
 def _update(wrapped: Original, learner: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -138,7 +138,7 @@ def _is_gone(actor: Any) -> bool:
 
 def _silent_death(algorithm: Any) -> str:
     rows = getattr(algorithm.config, "total_train_batch_size", algorithm.config["train_batch_size"])
-    size = max(map(_bytes_in, releases.observation_spaces(algorithm)), default=0) / 1e6
+    size = max((_bytes_in(space) for space, _ in releases.spaces(algorithm)), default=0) / 1e6
     return (
         "They raised no exception, so they were killed or crashed, most often for lack of memory. "
         f"One observation takes {size:.3g} MB, so a batch of {rows} takes {size * rows:,.0f} MB, and RLlib "

@@ -1,0 +1,1 @@
+"""`safe-rllib doctor`: examines the installed packages, a checkpoint or a log file."""
