@@ -33,7 +33,7 @@ CELLS = (
         packages=("tensorflow-cpu==2.15.0", "tensorflow-probability==0.23.0"),
         torch="torch==2.13.0",
         runs=(
-            _torch("not slow or reach"),
+            _torch("not (slow or own_models or doctor) or (reach and new)"),
             "--framework=tf2 -k '(PPO and traced) or test_learner or whole_state or test_tensorflow'",
         ),
     ),
@@ -57,7 +57,10 @@ CELLS = (
         date="2022-11-01",
         packages=("tensorflow-cpu==2.10.0", "tensorflow-probability==0.18.0", "pygame"),
         torch="torch==1.12.1",
-        runs=(_torch("not slow or reach"), f"--framework=tf -k 'not slow and {FEW_TF_MODELS}'"),
+        runs=(
+            _torch("not (slow or own_models) or reach"),
+            f"--framework=tf -k 'not slow and {FEW_TF_MODELS}'",
+        ),
     ),
     Cell(
         name="2.40",

@@ -30,6 +30,7 @@ def pytest_configure(config):
         PYTHONPATH=os.pathsep.join(search_path),
         OMP_NUM_THREADS="1",
         TF_CPP_MIN_LOG_LEVEL="3",
+        RAY_worker_niceness="0",  # Or they starve when two test runs share the machine.
         RAY_USAGE_STATS_ENABLED="0",
         RAY_agent_register_timeout_ms="180000",
     )

@@ -90,3 +90,16 @@ def test_intercept_touches_one_object_and_restores_what_it_shadowed():
 def test_view_replaces_only_what_it_names():
     view = View(3 + 4j, real=0)
     assert (view.real, view.imag) == (0, 4)
+
+
+def test_inspecting_the_stack_finds_a_trampolines_file():
+    """For a frame with no file, `inspect` searches every module. RLlib's connectors inspect the stack."""
+
+    def function():
+        return inspect.stack()
+
+    undo = patch(function, lambda wrapped, *_: wrapped(), is_method=False)
+    frames = function()
+    undo()
+    assert frames[2].function == "function"
+    assert "return {call}" in frames[2].code_context[0]

@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import inspect
 import itertools
+import sys
 import threading
 import types
 from typing import Any, Callable, Dict, Iterator, Tuple
@@ -22,15 +23,17 @@ Original = Callable[..., Any]
 Wrapper = Callable[[Original, Any, Args, Kwargs], Any]
 Undo = Callable[[], None]
 
-# TensorFlow's AutoGraph leaves a function with this mark alone. For a trampoline, it would find no source.
+# TensorFlow's AutoGraph leaves a function with this mark alone. For a trampoline, it would find the wrong source.
 _NO_AUTOGRAPH = "autograph_info__"
 
-TRAMPOLINE_FILE = "<safe_rllib>"
+# It must be a real file. For any other, `inspect.stack()` searches every module, and RLlib calls that often.
+TRAMPOLINE_FILE = __file__
 
 _hook_numbers = itertools.count()
 _shared_lock = threading.RLock()
 
 # A function accepts new code only with as many free variables as the old: hence the unreachable line.
+_TRAMPOLINE_LINE = sys._getframe().f_lineno
 _TRAMPOLINE = """
 def enclosure({cells}):
     def {name}{signature}:
@@ -191,6 +194,6 @@ def _trampoline(
         cells=", ".join(function.__code__.co_freevars), name=function.__name__, signature=signature, call=call
     )
     namespace: Dict[str, Any] = {}
-    exec(compile(source, TRAMPOLINE_FILE, "exec"), namespace)
+    exec(compile("\n" * _TRAMPOLINE_LINE + source, TRAMPOLINE_FILE, "exec"), namespace)
     trampoline: types.FunctionType = namespace["enclosure"](*function.__code__.co_freevars)
     return trampoline.__code__
