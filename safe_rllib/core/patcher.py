@@ -23,7 +23,7 @@ Original = Callable[..., Any]
 Wrapper = Callable[[Original, Any, Args, Kwargs], Any]
 Undo = Callable[[], None]
 
-# TensorFlow's AutoGraph leaves a function with this mark alone. For a trampoline, it would find the wrong source.
+# TensorFlow's AutoGraph leaves a function with this mark alone. A trampoline has no source to convert.
 _NO_AUTOGRAPH = "autograph_info__"
 
 # It must be a real file. For any other, `inspect.stack()` searches every module, and RLlib calls that often.
