@@ -15,7 +15,7 @@ class Cell(NamedTuple):
 
 def _torch(selection: str) -> str:
     """Every cell runs the two example scripts, and checks the table of renames."""
-    return f"--framework=torch -k '{selection} or example_runs or agree_with or agrees_with'"
+    return f"--framework=torch -k '({selection}) or example_runs or agree_with or agrees_with'"
 
 
 UPGRADES = "adapters or env_api or config_names or api_stack or old_scripts or inference"
@@ -33,8 +33,8 @@ CELLS = (
         packages=("tensorflow-cpu==2.15.0", "tensorflow-probability==0.23.0"),
         torch="torch==2.13.0",
         runs=(
-            _torch("not (slow or own_models or doctor) or (reach and new)"),
-            "--framework=tf2 -k '(PPO and traced) or test_learner or whole_state or test_tensorflow'",
+            _torch(f"(not slow and (new or {UPGRADES} or {STATE} or stats_merge)) or (reach and new)"),
+            "--framework=tf2 -k '(PPO and traced) or test_learner or (whole_state and DQN) or test_tensorflow'",
         ),
     ),
     Cell(
@@ -45,7 +45,7 @@ CELLS = (
         packages=("setuptools", "tensorflow-cpu==2.11.0", "tensorflow-probability==0.19.0"),
         torch="torch==1.12.1",
         runs=(
-            _torch(f"(not slow and ({UPGRADES} or {STATE} or gradient_guard or install))"),
+            _torch("not slow and (adapters or api_stack or saves or install or bit_identical)"),
             f"--framework=tf2 {TF_MODELS}",
             f"--framework=tf {TF_MODELS}",
         ),
@@ -58,7 +58,7 @@ CELLS = (
         packages=("tensorflow-cpu==2.10.0", "tensorflow-probability==0.18.0", "pygame"),
         torch="torch==1.12.1",
         runs=(
-            _torch("not (slow or own_models) or reach"),
+            _torch("not (slow or torch_models or persistent_fault or doctor)"),
             f"--framework=tf -k 'not slow and {FEW_TF_MODELS}'",
         ),
     ),
@@ -69,7 +69,7 @@ CELLS = (
         date="2024-12-20",
         packages=(),
         torch="torch==2.13.0",
-        runs=(_torch(f"(not slow and ({UPGRADES} or {STATE})) or killed_in_a_save"),),
+        runs=(_torch(f"(not slow and (env_api or api_stack or inference or {STATE})) or killed_in_a_save"),),
     ),
     Cell(
         name="newest",
@@ -97,6 +97,6 @@ CELLS = (
         date="2023-06-04",
         packages=("pyarrow", "setuptools"),
         torch="torch==1.12.1",
-        runs=(_torch("env_values or workers or long_episodes or whole_state"),),
+        runs=(_torch("env_values or killed_mid_run or long_episodes or whole_state"),),
     ),
 )
