@@ -34,7 +34,7 @@ CELLS = (
         torch="torch==2.13.0",
         runs=(
             _torch(f"(not slow and (new or {UPGRADES} or {STATE} or stats_merge)) or (reach and new)"),
-            "--framework=tf2 -k '(PPO and traced) or test_learner or (whole_state and DQN) or test_tensorflow'",
+            "--framework=tf2 -k '(PPO and traced) or test_learner or whole_state or test_tensorflow'",
         ),
     ),
     Cell(
