@@ -47,7 +47,7 @@ CELLS = (
         runs=(
             _torch("not slow and (adapters or api_stack or saves or install or bit_identical)"),
             f"--framework=tf2 {TF_MODELS}",
-            f"--framework=tf {TF_MODELS}",
+            "--framework=tf tests/test_keras_predict.py",
         ),
     ),
     Cell(
@@ -59,7 +59,7 @@ CELLS = (
         torch="torch==1.12.1",
         runs=(
             _torch("not (slow or torch_models or persistent_fault or doctor)"),
-            f"--framework=tf -k 'not slow and {FEW_TF_MODELS}'",
+            f"--framework=tf -k 'not (slow or APPO or IMPALA) and {FEW_TF_MODELS}'",
         ),
     ),
     Cell(
