@@ -32,6 +32,14 @@ def _poll(wrapped: Original, env: Any, args: Args, kwargs: Kwargs) -> Any:
     return (copied(observations), *rest)
 
 
+def _poll_vector(wrapped: Original, env: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Its observations are cheaper to copy while they are still a list."""
+    if type(env.new_obs) is not list or not getattr(env, "first_reset_done", True):  # It is about to reset.
+        return _poll(wrapped, env, args, kwargs)
+    env.new_obs = [row.copy("K") if type(row) is np.ndarray else copied(row) for row in env.new_obs]
+    return wrapped()
+
+
 def _try_reset(wrapped: Original, env: Any, args: Args, kwargs: Kwargs) -> Any:
     first = wrapped(*args, **kwargs)
     return (copied(first[0]), first[1]) if releases.uses_gymnasium() else copied(first)
@@ -50,7 +58,7 @@ SHIM = Shim(
     name="observation_copies",
     summary="Keeps an env that reuses its observation buffer from overwriting stored rows.",
     targets=(
-        Target(f"{_VECTOR}.poll", _poll),
+        Target(f"{_VECTOR}.poll", _poll_vector),
         Target(f"{_VECTOR}.try_reset", _try_reset),
         Target(f"{_MULTI_AGENT}.poll", _poll),
         Target(f"{_MULTI_AGENT}.try_reset", _try_reset),
