@@ -248,7 +248,11 @@ def spaces(algorithm: Any) -> List[Tuple[Any, Any]]:
     """The observation and action space of each policy or module."""
     policies = [policy for worker in local_workers(algorithm) for policy in loaded_policies(worker).values()]
     # Besides the modules, this lists the vector env as "__env__".
-    by_module = [pair for name, pair in (vars(algorithm).get("spaces") or {}).items() if name != "__env__"]
+    listed = vars(algorithm).get("spaces") or {}
+    if not listed and has_checkpointable_runners(algorithm):
+        runners = [runner for runner in local_workers(algorithm) if vars(runner).get("env") is not None]
+        listed = runners[0].get_spaces() if runners and hasattr(runners[0], "get_spaces") else {}
+    by_module = [pair for name, pair in listed.items() if name != "__env__"]
     return [(policy.observation_space, policy.action_space) for policy in policies] or by_module
 
 

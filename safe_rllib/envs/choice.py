@@ -47,7 +47,10 @@ def adapt(env: Any, *, is_new_stack: bool = False, **options: Any) -> Any:
     if _looks_fitting(env, options) and not (is_multi_agent and _hides_agents(env, is_new_stack)):
         trial.begin(env, is_multi_agent, releases.uses_gymnasium())
         return env
-    return _adapter_class(is_multi_agent)(env, **options)
+    adapter = _adapter_class(is_multi_agent)(env, **options)
+    if is_multi_agent and is_new_stack:
+        adapter.list_spaces_by_agent()
+    return adapter
 
 
 def _adapter_class(is_multi_agent: bool) -> Any:

@@ -68,6 +68,14 @@ class MultiAgentAdapter(Adapter, MultiAgentEnv):  # type: ignore[misc]
         step = self._fitted(observations), rewards, terminated, truncated, infos
         return step if releases.uses_gymnasium() else protocol.four_parts_by_agent(step)
 
+    def list_spaces_by_agent(self) -> None:
+        """Early EnvRunners cannot take one space that all agents share."""
+        library = releases.env_library()
+        for name in ("observation_space", "action_space"):
+            by_agent = self.__dict__[f"{name}s"]
+            if by_agent:
+                self.__dict__[name] = library.spaces.Dict(list(by_agent.items()))
+
     def action_space_sample(self, agent_ids: Any = None) -> Dict[Any, Any]:
         """Early releases check an env with this, and their own gives up on a space that all agents share."""
         by_agent = self.action_spaces or {}
