@@ -33,6 +33,7 @@ class MultiAgentAdapter(Adapter, MultiAgentEnv):  # type: ignore[misc]
     def __init__(self, env: Any, **options: Any) -> None:
         super().__init__(env, **options)
         library = releases.env_library()
+        self.__dict__["_latest"] = {}  # The last observation of each agent that has not ended.
         self._convert_spaces(library)
         agents = declared_agents(env) or self._first_agents()
         self.__dict__.update(agents=list(agents), possible_agents=list(agents), _agent_ids=set(agents))
@@ -52,6 +53,7 @@ class MultiAgentAdapter(Adapter, MultiAgentEnv):  # type: ignore[misc]
 
     def reset(self, *, seed: Optional[int] = None, options: Optional[Dict[str, Any]] = None) -> Any:
         first = self._reset(seed, options)
+        self._latest = dict(first[0])
         return first if releases.uses_gymnasium() else first[0]
 
     def step(self, action_dict: Dict[Any, Any]) -> Any:
@@ -65,6 +67,14 @@ class MultiAgentAdapter(Adapter, MultiAgentEnv):  # type: ignore[misc]
         )
         if self._count_step() and not terminated.get(ALL):
             truncated = {**truncated, ALL: True}
+        if any(truncated.values()):  # Before Ray 2.41, an episode keeps no raw observation to repeat.
+            cut = (agent for agent in self._latest if truncated.get(agent) or truncated.get(ALL))
+            observations = {**{agent: self._latest[agent] for agent in cut}, **observations}
+        self._latest = {
+            agent: seen
+            for agent, seen in {**self._latest, **observations}.items()
+            if not (terminated.get(agent) or truncated.get(agent))
+        }
         step = self._fitted(observations), rewards, terminated, truncated, infos
         return step if releases.uses_gymnasium() else protocol.four_parts_by_agent(step)
 
