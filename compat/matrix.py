@@ -1,102 +1,130 @@
-"""The environments that CI tests. This is their only declaration."""
+"""The releases, and the environments that CI and the sweep test. This is their only declaration."""
 
 from typing import NamedTuple, Optional, Tuple
+
+# The last patch of each minor release, and the day on which it came out.
+RELEASES = {
+    "2.0.1": "2022-10-22",
+    "2.1.0": "2022-11-08",
+    "2.2.0": "2022-12-13",
+    "2.3.1": "2023-03-25",
+    "2.4.0": "2023-04-25",
+    "2.5.1": "2023-06-21",
+    "2.6.3": "2023-08-15",
+    "2.7.2": "2023-12-04",
+    "2.8.1": "2023-12-01",
+    "2.9.3": "2024-02-22",
+    "2.10.0": "2024-03-21",
+    "2.11.0": "2024-04-17",
+    "2.12.0": "2024-04-25",
+    "2.20.0": "2024-05-01",
+    "2.21.0": "2024-05-08",
+    "2.22.0": "2024-05-14",
+    "2.23.0": "2024-05-22",
+    "2.24.0": "2024-06-06",
+    "2.30.0": "2024-06-20",
+    "2.31.0": "2024-06-26",
+    "2.32.0": "2024-07-10",
+    "2.33.0": "2024-07-25",
+    "2.34.0": "2024-07-30",
+    "2.35.0": "2024-08-27",
+    "2.36.1": "2024-09-23",
+    "2.37.0": "2024-09-24",
+    "2.38.0": "2024-10-23",
+    "2.39.0": "2024-11-12",
+    "2.40.0": "2024-12-03",
+    "2.41.0": "2025-01-23",
+    "2.42.1": "2025-02-11",
+    "2.43.0": "2025-02-27",
+    "2.44.1": "2025-03-27",
+    "2.45.0": "2025-04-29",
+    "2.46.0": "2025-05-07",
+    "2.47.1": "2025-06-17",
+    "2.48.0": "2025-07-18",
+    "2.49.2": "2025-09-19",
+    "2.50.1": "2025-10-18",
+    "2.51.2": "2025-11-29",
+    "2.52.1": "2025-11-28",
+    "2.53.0": "2025-12-20",
+    "2.54.1": "2026-03-25",
+    "2.55.1": "2026-04-22",
+    "2.56.1": "2026-07-17",
+    "2.57.1": "2026-10-21",
+    "2.58.2": "2026-11-18",
+    "2.59.0": "2026-10-02",
+    "2.60.1": "2026-11-23",
+    "2.61.0": "2026-12-05",
+}
 
 
 class Cell(NamedTuple):
     name: str
+    ray: Optional[str]  # One of `RELEASES`, with the dependencies of its day. `None` is today's newest.
     python: str
-    ray: str  # A requirement.
-    date: Optional[str]  # Ray and `packages` get the dependencies of this day; `None` means today.
+    torch: str  # Installed whatever the day: these releases have small wheels that need no CUDA.
     packages: Tuple[str, ...]
-    torch: str  # Installed whatever the date: these releases have small wheels that need no CUDA.
-    runs: Tuple[str, ...]  # Arguments for pytest. Each run is a process of its own.
+    runs: Tuple[str, ...]  # Commands. TensorFlow's graph and eager modes cannot share a process.
 
 
-def _torch(selection: str) -> str:
-    """Every cell runs the two example scripts, and checks the table of renames."""
-    return f"--framework=torch -k '({selection}) or example_runs or agree_with or agrees_with'"
+def minor(version: str) -> Tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
 
 
-UPGRADES = "adapters or env_api or config_names or api_stack or old_scripts or inference"
-STATE = "exact_restore or saves or corrections"
-TF_MODELS = "tests/test_keras_predict.py tests/test_tf_models.py"
-FEW_TF_MODELS = "(test_learner or bit_for_bit or not (keras_predict or tf_models))"  # Ray 2.7 runs them all.
+PROOFS = "pytest --proofs=all"
+TF_PROOFS = (f"{PROOFS} --framework=tf", f"{PROOFS} --framework=tf2 -k 'not traced'")
+KERAS_2_AND_3 = (
+    *(f"TF_USE_LEGACY_KERAS=1 {run}" for run in TF_PROOFS),
+    f"{PROOFS} --framework=tf2 tests/test_keras_3.py",
+)
+
+# Python, torch and TensorFlow, by the first release that is tested with them.
+_TOOLS = {
+    (2, 0): ("3.8", "1.12.1", ("tensorflow-cpu==2.10.0", "tensorflow-probability==0.18.0", "pygame")),
+    (2, 2): ("3.10", "1.12.1", ("tensorflow-cpu==2.11.0", "tensorflow-probability==0.19.0", "pygame")),
+    (2, 8): ("3.11", "2.13.0", ("tensorflow-cpu==2.15.0", "tensorflow-probability==0.23.0")),
+    (2, 47): ("3.11", "2.13.0", ("tensorflow==2.19.0", "tf-keras==2.19.0")),
+}
+
+
+def whole(ray: str) -> Cell:
+    """The sweep's cell: the proofs of all shims, in every framework."""
+    python, torch, packages = _TOOLS[max(first for first in _TOOLS if first <= minor(ray))]
+    tensorflow = KERAS_2_AND_3 if any("tf-keras" in package for package in packages) else TF_PROOFS
+    return Cell("{}.{}".format(*minor(ray)), ray, python, torch, packages, (PROOFS, *tensorflow))
+
+
+def _in_ci(ray: str, more: str, *tensorflow: str) -> Cell:
+    """The torch proofs of the shims that apply there, the table of renames, both examples, and `more`."""
+    cell = whole(ray)
+    packages = tuple(package for package in cell.packages if tensorflow or "tensorflow" not in package)
+    return cell._replace(packages=packages, runs=(_torch(more), *tensorflow))
+
+
+def _torch(more: str) -> str:
+    return f"pytest -k 'proves or agree or example_runs or {more}'"
+
 
 # The longest come first, so that two at a time end together.
 CELLS = (
-    Cell(
-        name="2.10",
-        python="3.11",
-        ray="ray[rllib]==2.10.0",
-        date="2024-04-01",
-        packages=("tensorflow-cpu==2.15.0", "tensorflow-probability==0.23.0"),
-        torch="torch==2.13.0",
-        runs=(
-            _torch(f"(not slow and (new or {UPGRADES} or {STATE} or stats_merge)) or (reach and new)"),
-            "--framework=tf2 -k '(PPO and traced) or test_learner or whole_state or test_tensorflow'",
-        ),
+    _in_ci("2.10.0", "format_1 or (whole_state and DQN)", f"{PROOFS} --framework=tf2"),
+    _in_ci("2.7.2", "test_adapters", "pytest --framework=tf2 -k 'bit_for_bit or dqn_whose'")._replace(
+        python="3.7"
     ),
-    Cell(
-        name="2.7",
-        python="3.7",
-        ray="ray[rllib]==2.7.1",
-        date="2023-11-15",
-        packages=("setuptools", "tensorflow-cpu==2.11.0", "tensorflow-probability==0.19.0"),
-        torch="torch==1.12.1",
-        runs=(
-            _torch("not slow and (adapters or api_stack or saves or install or bit_identical)"),
-            f"--framework=tf2 {TF_MODELS}",
-            "--framework=tf tests/test_keras_predict.py",
+    _in_ci("2.0.1", "test_env_api", "pytest --framework=tf -k 'proves or whole_state or test_tensorflow'"),
+    _in_ci("2.40.0", "whole_state or killed_in_a_save or test_inference"),
+    _in_ci("2.34.0", "bit_identical"),
+    _in_ci("2.4.0", "test_env_values"),
+    _in_ci("2.2.0", "test_adapters"),
+    Cell("newest-python", None, "3.14", "2.13.0", (), (_torch("bit_identical"),)),
+    Cell(  # The README's command has the other torch tests.
+        "newest",
+        None,
+        "3.11",
+        "2.13.0",
+        ("tensorflow", "tf-keras", "pettingzoo", "pygame", "gym-anytrading==1.3.2", "gym-minigrid==1.0.3"),
+        (
+            "pytest -k 'test_install or pettingzoo or published'",
+            "pytest --framework=tf2 tests/test_keras_3.py",
         ),
-    ),
-    Cell(
-        name="2.0",
-        python="3.8",
-        ray="ray[rllib]==2.0.1",
-        date="2022-11-01",
-        packages=("tensorflow-cpu==2.10.0", "tensorflow-probability==0.18.0", "pygame"),
-        torch="torch==1.12.1",
-        runs=(
-            _torch("not (slow or torch_models or persistent_fault or doctor)"),
-            f"--framework=tf -k 'not (slow or APPO or IMPALA) and {FEW_TF_MODELS}'",
-        ),
-    ),
-    Cell(
-        name="2.40",
-        python="3.11",
-        ray="ray[rllib]==2.40.0",
-        date="2024-12-20",
-        packages=(),
-        torch="torch==2.13.0",
-        runs=(_torch(f"(not slow and (env_api or api_stack or inference or {STATE})) or killed_in_a_save"),),
-    ),
-    Cell(
-        name="newest",
-        python="3.11",
-        ray="ray[rllib]",
-        date=None,
-        packages=(
-            "tensorflow",
-            "tf-keras",
-            "pettingzoo",
-            "pygame",
-            "gym-anytrading==1.3.2",
-            "gym-minigrid==1.0.3",
-        ),
-        torch="torch==2.13.0",
-        runs=(  # CI's run of the README's command has the other torch tests.
-            "--framework=torch -k 'test_install or pettingzoo or published'",
-            "--framework=tf2 tests/test_keras_3.py",
-        ),
-    ),
-    Cell(
-        name="2.4",
-        python="3.10",
-        ray="ray[rllib]==2.4.0",
-        date="2023-06-04",
-        packages=("pyarrow", "setuptools"),
-        torch="torch==1.12.1",
-        runs=(_torch("env_values or killed_mid_run or long_episodes or whole_state"),),
     ),
 )

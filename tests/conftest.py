@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+import evidence
+
 settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -19,6 +21,8 @@ def pytest_addoption(parser):
         choices=["torch", "tf", "tf2"],
         help="TensorFlow's graph and eager modes cannot share a process, so each needs a run of its own.",
     )
+    parser.addoption("--proofs", metavar="SHIMS", help="Run only the proofs of these shims, or of 'all'.")
+    parser.addoption("--evidence", metavar="FILE", help="Write what the proofs have shown, as JSON.")
 
 
 def pytest_configure(config):
@@ -31,6 +35,8 @@ def pytest_configure(config):
         OMP_NUM_THREADS="1",
         TF_CPP_MIN_LOG_LEVEL="3",
         RAY_worker_niceness="0",  # Or they starve when two test runs share the machine.
+        RAY_enable_worker_prestart="0",  # Most tests need no worker.
+        RAY_prestart_worker_first_driver="0",
         RAY_USAGE_STATS_ENABLED="0",
         RAY_agent_register_timeout_ms="180000",
     )
@@ -41,6 +47,8 @@ def pytest_configure(config):
     scratch = tempfile.mkdtemp(dir="/tmp")
     config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
     os.environ.update(HOME=scratch, RAY_TMPDIR=scratch)
+    if config.getoption("--proofs"):
+        config.pluginmanager.register(evidence.Proofs(config))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -92,6 +100,10 @@ def build(local_ray):
 
 @pytest.fixture
 def warnings(caplog):
-    """A function that returns what the library has logged."""
+    """A function that returns what the library has logged, but for what it says in every run on a release."""
     caplog.set_level(logging.WARNING, logger="safe_rllib")
-    return lambda: [record.getMessage() for record in caplog.records if record.name == "safe_rllib"]
+    return lambda: [
+        message
+        for name, _, message in caplog.record_tuples
+        if name == "safe_rllib" and "wrong value targets" not in message
+    ]

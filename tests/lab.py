@@ -21,6 +21,7 @@ from ray.rllib.utils.framework import try_import_tf
 from safe_rllib.core import carrier, releases
 from safe_rllib.demo import toy
 from safe_rllib.demo.toy import RAY, Chase, gym
+from safe_rllib.shims import SHIMS
 
 FRAMEWORK = os.environ["LAB_FRAMEWORK"]
 TORCH = FRAMEWORK == "torch"
@@ -35,13 +36,23 @@ NEW_STACKS = [stack for stack in STACKS if "new" in stack]
 
 WITHOUT_LIBRARY = Path(__file__).with_name("without_library")
 
-SAMPLERS = ["old", "new"] if RAY >= (2, 40) else ["old"]
+SAMPLERS = ["old", "new"] if RAY >= (2, 38) else ["old"]
 each_sampler = pytest.mark.parametrize("stack", SAMPLERS)
 each_stack = pytest.mark.parametrize("stack", STACKS)
 
 
 def since(*release):
     return pytest.mark.skipif(release > RAY, reason=f"needs Ray {releases.spell(release)}")
+
+
+def proves(*shims, on="torch"):
+    """Marks a test that shows these shims' fault without them, and the right result with them."""
+    return pytest.mark.proves.with_args(*shims * (on == FRAMEWORK))
+
+
+def has_fault(name):
+    """Whether a shim's gates say that this release needs it."""
+    return any(target.is_in(RAY) for shim in SHIMS if shim.name == name for target in shim.targets)
 
 
 class DiscreteChase(Chase):
@@ -118,7 +129,7 @@ def config(name="PPO", stack="old", fault=None, model=None, disable=(), **settin
     if isinstance(fault, BadRewards):
         unguarded_env(result, *disable)
     model = {"fcnet_hiddens": [16], **(model or {})}
-    if new and RAY >= (2, 40):
+    if new and RAY >= (2, 38):
         result.rl_module(model_config=model)
     else:
         result.model.update(model)
@@ -170,9 +181,21 @@ def with_module(config, module_class):
     """Make a new-stack `config` use a custom RLModule."""
     from ray.rllib.core.rl_module import rl_module
 
-    if RAY >= (2, 40):
+    if RAY >= (2, 38):
         return config.rl_module(rl_module_spec=rl_module.RLModuleSpec(module_class))
     return config.rl_module(rl_module_spec=rl_module.SingleAgentRLModuleSpec(module_class))
+
+
+def with_runners(config):
+    """Make a new-stack `config` sample with EnvRunners, also where those are not yet the rule."""
+    from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
+    from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+
+    if RAY >= (2, 21):
+        config.enable_env_runner_and_connector_v2 = True
+    else:
+        config.env_runner_cls = MultiAgentEnvRunner if config.is_multi_agent() else SingleAgentEnvRunner
+    return config
 
 
 def two_policies(config):
@@ -209,15 +232,17 @@ def weights(algorithm, policy_id="default_policy"):
     return flat(algorithm.get_policy(policy_id).get_weights())
 
 
+def optimizers(algorithm):
+    owner, is_learner = trainer(algorithm), bool(releases.local_learners(algorithm))
+    return tree.flatten(releases.module_optimizers(owner)) if is_learner else owner._optimizers
+
+
 def optimizer_state(algorithm):
     """The moments and step counts of every optimizer."""
-    owner = trainer(algorithm)
-    is_learner = bool(releases.local_learners(algorithm))
-    optimizers = tree.flatten(releases.module_optimizers(owner)) if is_learner else owner._optimizers
     if TORCH:
-        return flat([list(state.values()) for optimizer in optimizers for state in optimizer.state.values()])
-    variables = [variable for optimizer in optimizers for variable in optimizer.variables()]
-    return flat(owner.get_session().run(variables) if FRAMEWORK == "tf" else variables)
+        return flat([list(state.values()) for own in optimizers(algorithm) for state in own.state.values()])
+    variables = [variable for optimizer in optimizers(algorithm) for variable in optimizer.variables()]
+    return flat(trainer(algorithm).get_session().run(variables) if FRAMEWORK == "tf" else variables)
 
 
 def snapshot(algorithm):

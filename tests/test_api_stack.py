@@ -37,9 +37,17 @@ class Counting(DefaultCallbacks):
         episode.custom_metrics["ends"] = 1
 
 
-@since(2, 40)
-def test_stock_ignores_model(build):
-    assert 7 not in widths(build(ppo().training(model={"fcnet_hiddens": [7]})))
+@lab.proves("api_stack")
+def test_setting_for_the_stack_that_is_not_the_default_is_not_ignored(build):
+    def takes_effect(*disable):
+        safe_config(disable=disable)
+        narrow = {"fcnet_hiddens": [7]}
+        configs = ppo().training(model=narrow), ppo().rl_module(model_config=narrow)
+        return [7 in widths(build(config)) for config in configs]
+
+    with pytest.raises(Exception, match=r"False|model_config"):
+        assert takes_effect("api_stack") == [True, True]
+    assert takes_effect() == [True, True]
 
 
 def test_model_takes_effect_on_the_old_stack(build):

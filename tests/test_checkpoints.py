@@ -26,6 +26,7 @@ def test_stock_checkpoint_loads_with_the_library(build, tmp_path, stack):
     assert lab.skipped(guarded.train()) == 0
 
 
+@lab.proves("supervision")
 @each_stack
 def test_counters_survive_a_checkpoint(build, tmp_path, stack):
     safe_config()

@@ -12,6 +12,7 @@ from safe_rllib import SafeRLlibError, safe_config, uninstall
 from safe_rllib.core import releases
 from safe_rllib.shims.api import _renames, _spelling
 
+import lab
 from lab import RAY, Chase, since
 
 pytestmark = pytest.mark.torch_only
@@ -98,12 +99,14 @@ def test_dict_keys_take_effect_and_each_translation_is_said_once(build, names, w
     assert sum("num_sgd_iter" in message for message in warnings()) == is_foreign
 
 
-@since(2, 38)
-def test_stock_ignores_an_old_key(build):
-    assert (
-        build({**SMALL, "num_workers": 0, "num_sgd_iter": 2, "minibatch_size": 50}, PPO).config.num_epochs
-        == 30
-    )
+@lab.proves("config_names")
+def test_key_of_another_release_is_lost_only_on_stock(build):
+    own, foreign = (NEW_NAMES, "num_sgd_iter") if RAY >= (2, 38) else (OLD_NAMES, "num_epochs")
+    config = {**SMALL, **{key: value for key, value in own.items() if value != 2}, foreign: 2}
+    with pytest.raises(Exception, match=r"Unknown config parameter|\(30, 50\)"):
+        assert epochs_and_minibatch(build(config, PPO)) == (2, 50)
+    safe_config()
+    assert epochs_and_minibatch(build(config, PPO)) == (2, 50)
 
 
 def test_copy_of_the_defaults_may_be_changed_under_either_name(build):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from safe_rllib import safe_config
 from safe_rllib.core import releases
+from safe_rllib.core.patcher import intercept
 from safe_rllib.shims.state import value_targets
 
 import lab
@@ -34,11 +35,9 @@ class EndsEitherWay(Chase):
         return observation, reward, is_over and not times_out, is_over and times_out, info
 
 
-def textbook(episode):
-    values = [float(observation[0]) for observation in episode.get_observations()]
-    values[-1] *= not episode.is_terminated
+def textbook(rewards, values):
     advantage, targets = 0.0, []
-    for t, reward in reversed(list(enumerate(episode.get_rewards()))):
+    for t, reward in reversed(list(enumerate(rewards))):
         advantage = reward + GAMMA * values[t + 1] - values[t] + GAMMA * LAMBDA * advantage
         targets.insert(0, advantage + values[t])
     return targets
@@ -50,18 +49,53 @@ def test_value_targets_are_those_of_the_textbook(build):
         algorithm = build(lab.config(stack="new", env=EndsEitherWay, gamma=GAMMA, lambda_=LAMBDA))
         learner, episodes = lab.trainer(algorithm), algorithm.env_runner.sample(num_timesteps=45)
         learner.module["default_policy"].compute_values = lambda batch, embeddings=None: batch["obs"][:, 0]
-        expected = [target for episode in episodes for target in textbook(episode)]
+        expected = []
+        for episode in episodes:
+            values = [float(observation[0]) for observation in episode.get_observations()]
+            expected += textbook(
+                episode.get_rewards(), [*values[:-1], values[-1] * (not episode.is_terminated)]
+            )
         batch = learner._learner_connector(
             rl_module=learner.module, batch={}, episodes=episodes, shared_data={}
         )
         columns = batch["default_policy"]
         return np.abs(columns["value_targets"][columns["loss_mask"]].numpy() - expected).max()
 
-    assert (error() > 0.01) == (RAY < (2, 56))
+    assert (error() > 0.01) == lab.has_fault("value_targets")
     safe_config()
     assert error() < 1e-5
 
 
+@lab.proves("value_targets")
+@since(2, 10)
+def test_loss_gets_the_right_value_targets_where_every_value_is_5(build, caplog):
+    def targets():
+        config = lab.config(
+            stack="new", env=EndsEitherWay, gamma=GAMMA, lambda_=LAMBDA, minibatch=100, epochs=1
+        )
+        config.env_config = {"fault": lambda env, observation, _: (observation, 1.0)}
+        algorithm, seen = build(lab.with_runners(config)), set()
+        for parameter in lab.network(algorithm).parameters():
+            parameter.data.fill_(5 * (parameter.shape == (1,)))
+
+        def record(compute_loss, _, args, kwargs):
+            batch = kwargs["batch"]
+            rows = batch["loss_mask"] if RAY >= (2, 36) else ...
+            seen.update(batch["value_targets"][rows].tolist())
+            return compute_loss(*args, **kwargs)
+
+        with intercept(lab.trainer(algorithm), "compute_loss_for_module", record):
+            algorithm.train()
+        return {round(target, 3) for target in seen}
+
+    expected = {round(target, 3) for last in (0, 5) for target in textbook([1] * 10, [5] * 10 + [last])}
+    assert (targets() != expected) == lab.has_fault("value_targets")
+    safe_config()
+    assert targets() == expected
+    assert ("wrong value targets" in caplog.text) == lab.has_fault("value_targets")
+
+
+@lab.proves("evaluation_filters")
 @each_sampler
 def test_local_evaluation_uses_the_training_filter(build, stack):
     def count():
@@ -85,6 +119,7 @@ def test_local_evaluation_uses_the_training_filter(build, stack):
     assert count() > 200
 
 
+@lab.proves("weight_snapshots")
 def test_weights_snapshot_stays_as_it_was(build):
     def drift():
         algorithm = build(lab.config())

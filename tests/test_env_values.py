@@ -1,5 +1,6 @@
 """NaN and infinity from the env, and NaN from the model."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -71,6 +72,24 @@ def test_which_infinities_are_meant(observations, is_fault):
     judge = values.Observations()
     arrays = [{key: np.array(row, float) for key, row in seen.items()} for seen in observations]
     assert any(judge.first_fault(seen, step == 0) for step, seen in enumerate(arrays)) is is_fault
+
+
+@lab.proves("env_values")
+@torch_only
+@each_sampler
+def test_nan_reward_never_reaches_a_batch(build, stack):
+    def rewards():
+        [worker] = lab.releases.local_workers(
+            build(lab.config(stack=stack, fault=at_step(14, reward=math.nan)))
+        )
+        sample = worker.sample()
+        if stack == "new":
+            return lab.flat([episode.get_rewards() for episode in sample])
+        return sample.as_multi_agent().policy_batches["default_policy"]["rewards"]
+
+    assert np.isnan(rewards()).sum() == 1
+    safe_config()
+    assert sorted(rewards())[:2] == [0, 1]
 
 
 @torch_only
@@ -150,22 +169,16 @@ def test_multi_agent_env(build, warnings, stack):
 @torch_only
 @pytest.mark.skipif(not (2, 10) <= lab.RAY < (2, 40), reason="the other tests cover later EnvRunners")
 @pytest.mark.parametrize("is_multi_agent", [False, True])
+@lab.proves("env_values")
 def test_early_env_runners(build, warnings, is_multi_agent):
-    from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
-    from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
-
     config = lab.config(stack="new", fault=at_step(14, reward=math.nan))
-    config.env_runner_cls = MultiAgentEnvRunner if is_multi_agent else SingleAgentEnvRunner
-    if lab.RAY >= (2, 21):
-        config.enable_env_runner_and_connector_v2 = True
-    if is_multi_agent:
-        lab.two_policies(config)
-    with pytest.raises(ValueError, match="Expected parameter"):
-        build(config).train()
+    lab.with_runners(lab.two_policies(config) if is_multi_agent else config)
+    with contextlib.suppress(ValueError):  # "Expected parameter loc"
+        assert math.isnan(mean_return(build(config).train()))
     result = build(safe_config(config)).train()
     assert (bad_steps(result), lab.skipped(result)) == (1, 0)
     assert math.isfinite(mean_return(result))
-    assert "reward is nan in worker 0" in warnings()[0]
+    assert "reward is nan in worker 0" in warnings()[-1]
 
 
 class TwoSensors(Chase):

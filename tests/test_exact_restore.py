@@ -2,6 +2,7 @@
 
 import copy
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -73,9 +74,11 @@ def after(update, algorithm):
     return lab.snapshot(algorithm)
 
 
+@lab.proves("exact_restore")
 @pytest.mark.parametrize("stack", STACKS)
 @pytest.mark.parametrize(
-    "name", ["PPO", "APPO", "IMPALA", "DQN", "SAC"] if lab.TORCH else ["PPO", "DQN", "SAC"]
+    "name",
+    ["PPO", "DQN", "SAC", *["APPO", "IMPALA"] * lab.TORCH],
 )
 def test_whole_state_and_next_update_equal_the_saved_ones(build, tmp_path, name, stack):
     safe_config()
@@ -111,6 +114,7 @@ def test_going_back_in_a_trained_algorithm(build, tmp_path, stack, name, way):
 
 @pytest.mark.torch_only
 @each_sampler
+@lab.proves("exact_restore")
 def test_stock_loses_state_and_we_say_so_once(build, tmp_path, stack, warnings):
     original, fresh = build(config("PPO", stack)), build(config("PPO", stack, seed=1))
     lab.train(original, 2)
@@ -122,6 +126,65 @@ def test_stock_loses_state_and_we_say_so_once(build, tmp_path, stack, warnings):
         fresh.restore(checkpoint)
     assert sum("written without safe_rllib" in message for message in warnings()) == 1
     assert "betas" not in walk.differences(walk.state_of(original), walk.state_of(fresh))
+
+
+@lab.proves("optimizer_state")
+@pytest.mark.torch_only
+@each_sampler
+def test_optimizer_goes_back_to_one_state_twice(build, stack):
+    algorithm = build(lab.config(stack=stack))
+    algorithm.train()
+    owner, state = lab.trainer(algorithm), copy.deepcopy(lab.trainer(algorithm).get_state())
+
+    def described():
+        [optimizer] = lab.optimizers(algorithm)
+        [group] = optimizer.param_groups
+        moments = lab.flat([optimizer.state[parameter].get("exp_avg", []) for parameter in group["params"]])
+        return repr(sorted({**group, "params": None}.items())), moments.tolist()
+
+    def after_going_back():
+        given = copy.deepcopy(state)
+        owner.set_state(given)
+        lab.optimizers(algorithm)[0].step()
+        owner.set_state(given)
+        return described()
+
+    saved = described()
+    assert (after_going_back() != saved) == (stack == "old" or lab.RAY >= (2, 41))
+    safe_config()
+    assert after_going_back() == saved
+
+
+@since(2, 7)
+@pytest.mark.torch_only
+@each_sampler
+def test_stored_replay_buffer_is_not_copied_in_memory(build, tmp_path, stack):
+    class Wide(lab.DiscreteChase):
+        def __init__(self, env_config=None):
+            super().__init__(env_config)
+            self.observation_space = lab.gym.spaces.Box(-1, 1, (10_000,), np.float32)
+
+        def _jump(self):
+            return np.resize(super()._jump(), 10_000)
+
+    def peak(action):
+        tracemalloc.start()
+        action(str(tmp_path))
+        try:
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    settings = {"env": Wide, "store_buffer_in_checkpoints": True, "min_sample_timesteps_per_iteration": 1000}
+    chosen = lab.config("DQN", stack, model={"fcnet_hiddens": [1]}, **settings)
+    chosen.num_steps_sampled_before_learning_starts = 10**6
+    algorithm = build(safe_config(chosen))
+    algorithm.train()
+    saving = peak(algorithm.save)
+    size = sum(path.stat().st_size for path in tmp_path.rglob("*.pkl"))
+    assert size > 40e6
+    assert saving < 0.2 * size
+    assert peak(algorithm.restore) < 1.2 * size
 
 
 @pytest.mark.torch_only

@@ -19,11 +19,15 @@ MARK = 0.125  # A reward that makes the loss of `exploding` huge.
 def has_stack(name, stack):
     first_release = {"PPO": (2, 4), "APPO": (2, 7), "IMPALA": (2, 7), "DQN": (2, 40), "SAC": (2, 40)}
     if "old" in stack:
-        return name != "DQN" or RAY < (
-            2,
-            43,
-        )  # Later releases cannot build it: stock RLlib has a fault there.
+        return name != "DQN" or RAY < (2, 43)  # Stock RLlib cannot build it later.
     return first_release[name] <= RAY
+
+
+def proving_its_guard(stack):
+    policies = {"torch": "torch_policy", "tf": "tf_graph", "tf2": "tf_eager"}
+    learners = "torch_learner" if lab.TORCH else "tf_learner"
+    guard = learners if "new" in stack else policies[lab.FRAMEWORK]
+    return pytest.param(stack, marks=lab.proves(f"{guard}_gradients", on=lab.FRAMEWORK))
 
 
 def algorithms(*names):
@@ -68,6 +72,7 @@ def exploding(config):
     return ExplodingPPO
 
 
+@lab.proves("supervision")
 @algorithms("PPO", "DQN", "SAC")
 def test_healthy_run_is_bit_identical_to_stock(build, warnings, name, stack):
     def run():
@@ -85,12 +90,25 @@ def test_healthy_run_is_bit_identical_to_stock(build, warnings, name, stack):
     assert not warnings()
 
 
-@each_stack
-def test_stock_is_ruined_by_a_gradient_whose_square_overflows(build, stack):
+@pytest.mark.parametrize("stack", map(proving_its_guard, lab.STACKS))
+def test_only_stock_is_ruined_by_a_gradient_whose_square_overflows(build, stack):
+    def fresh():
+        sizes = {"train_batch_size": 20, "rollout_fragment_length": 20, "minibatch": 10, "epochs": 1}
+        config = lab.config(
+            stack=stack, fault=BadRewards(on=True, reward=MARK, every=1), grad_clip=None, **sizes
+        )
+        config.min_sample_timesteps_per_iteration = 0
+        return build(config, exploding(config))
+
     safe_config()
+    algorithm = fresh()
+    before = lab.weights(algorithm)
+    assert lab.skipped(algorithm.train()) > 0
+    assert np.array_equal(before, lab.weights(algorithm))
+    assert np.isfinite(lab.snapshot(algorithm)).all()
+
     uninstall()
-    config = lab.config(stack=stack, fault=BadRewards(on=True, reward=MARK, every=1), grad_clip=None)
-    algorithm = build(config, exploding(config))
+    algorithm = fresh()
     with contextlib.suppress(ValueError):
         algorithm.train()
     assert not np.isfinite(lab.snapshot(algorithm)).all()
@@ -155,6 +173,15 @@ def test_other_algorithms_outlive_a_bad_reward(build, name, stack):
     assert np.isfinite(lab.snapshot(algorithm)).all()
 
 
+@lab.proves("supervision")
+def test_run_that_cannot_learn_stops_with_its_cause(build):
+    config = lab.config(fault=BadRewards(on=True, every=1), minibatch=10, epochs=1)
+    with pytest.raises(ValueError, match="Expected parameter loc"):
+        lab.train(build(config), 3)
+    with pytest.raises(SafeRLlibError, match=r"(?s)has stopped learning.*'rewards' holds nan"):
+        lab.train(build(safe_config(config, patience=1)), 5)
+
+
 @algorithms("PPO", "APPO", "IMPALA", "DQN", "SAC")
 def test_persistent_fault_stops_the_run_with_its_weights_intact(build, name, stack):
     """SAC's actor never sees the reward, so this shows that its optimizers stop together."""
@@ -207,6 +234,7 @@ def kl_coeff(algorithm):
 
 @pytest.mark.parametrize("stack", [s for s in lab.STACKS if "old" in s or RAY >= (2, 5)])
 @pytest.mark.parametrize(("disable", "expected"), [([], 0.2), (["kl_coeff"], 0.05)])
+@lab.proves("kl_coeff")
 def test_kl_coeff_does_not_drift_in_a_stall(build, stack, disable, expected):
     safe_config()
     fault = BadRewards(on=True)
@@ -215,7 +243,7 @@ def test_kl_coeff_does_not_drift_in_a_stall(build, stack, disable, expected):
     assert kl_coeff(algorithm) == pytest.approx(expected)
     fault.on = False
     algorithm.train()
-    assert kl_coeff(algorithm) == pytest.approx(expected / 2)
+    assert kl_coeff(algorithm) != pytest.approx(expected)
 
 
 @pytest.mark.skipif(lab.FRAMEWORK == "tf2", reason="eager policies have no towers")

@@ -36,6 +36,7 @@ class Nested(FarOff):
         return {"at": super()._jump(), "odd": self.total_steps % 2}
 
 
+@lab.proves("policy_actions")
 def test_policy_unsquashes_clips_and_takes_a_raw_dict(build):
     algorithm, observation = build(lab.config(env=Nested)), Nested()._jump()
     policy = algorithm.get_policy()
@@ -79,6 +80,16 @@ def test_restored_policy_keeps_the_start_of_its_actions(build, tmp_path):
     assert Offset().action_space.contains(action)
 
 
+@lab.proves("module_actions")
+@since(2, 38)
+def test_new_stack_computes_a_single_action(build):
+    algorithm = build(lab.with_runners(lab.config(stack="new", env=FarOff)))
+    with pytest.raises(AttributeError, match="get_policy"):
+        algorithm.compute_single_action(np.zeros(2, np.float32))
+    safe_config()
+    assert algorithm.compute_single_action(np.zeros(2, np.float32), explore=False) == pytest.approx(15, abs=3)
+
+
 @since(2, 40)
 @pytest.mark.parametrize("model", [{}, {"use_lstm": True, "lstm_cell_size": 8, "max_seq_len": 5}])
 def test_new_stack_acts_as_it_samples(build, model):
@@ -88,8 +99,6 @@ def test_new_stack_acts_as_it_samples(build, model):
         return MeanStdFilter()
 
     algorithm = build(lab.config(stack="new", env=FarOff, model=model, _env_to_module_connector=connectors))
-    with pytest.raises(AttributeError, match="get_policy"):
-        algorithm.compute_single_action(np.zeros(2, np.float32))
     safe_config()
     algorithm.train()
     [runner] = releases.local_workers(algorithm)

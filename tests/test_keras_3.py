@@ -15,12 +15,16 @@ import lab
 pytestmark = pytest.mark.skipif(not frameworks.is_loaded("Keras 3"), reason="needs TensorFlow with Keras 3")
 
 
+@lab.proves("keras_3", on="tf2")
 def test_stock_blames_the_learning_rate(build):
     with pytest.raises(ValueError, match="learning_rate"):
         build(lab.config())
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "workers",
+    [pytest.param(0, marks=lab.proves("keras_3", on="tf2")), pytest.param(1, marks=pytest.mark.slow)],
+)
 def test_build_names_the_cause_and_the_command(build, workers):
     minor = re.match(r"\d+\.\d+", frameworks.tensorflow().__version__)[0]
     with pytest.raises(SafeRLlibError, match=rf"(?s)Keras 3.*'tf-keras=={minor}\.\*'.*TF_USE_LEGACY_KERAS=1"):

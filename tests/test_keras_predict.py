@@ -34,6 +34,7 @@ STOCK_ERRORS = {
 
 
 @each_mode
+@lab.proves("keras_predict", on="tf")
 def test_trains_bit_for_bit_like_a_direct_call(build, warnings, stack):
     expected = nets.trained(build(nets.config(stack)))
     for run, message in STOCK_ERRORS.items():

@@ -9,7 +9,7 @@ from ray.rllib.policy.policy import PolicySpec
 from ray.tune.schedulers import PopulationBasedTraining
 
 from safe_rllib import SafeRLlibError, safe_config
-from safe_rllib.demo.toy import RAY, USES_GYMNASIUM, Chase, mean_return
+from safe_rllib.demo.toy import USES_GYMNASIUM, Chase, mean_return
 from safe_rllib.shims.sampling import _endless
 
 import lab
@@ -26,8 +26,11 @@ def so_far(result):
     return result["safe_rllib"]["open_episode_return_mean"]
 
 
+@lab.proves("episode_metrics")
 @each_sampler
 def test_mean_return_is_nan_until_an_episode_ends_and_then_stays(build, warnings, stack):
+    assert math.isnan(mean_return(build(lab.config(stack=stack, env_config=long_episodes(250))).train()))
+    assert not warnings()
     safe_config()
     algorithm = build(lab.config(stack=stack, env_config=long_episodes(250)))
     results = [algorithm.train() for _ in range(4)]
@@ -69,7 +72,7 @@ def test_tunes_metric_works_from_the_first_iteration(local_ray, tmp_path):
     assert mean_return(run().best_result) == 250
 
 
-@pytest.mark.skipif(RAY >= (2, 55), reason="later releases have the filter")
+@lab.proves("pbt_ranking")
 def test_pbt_never_ranks_a_nan_trial_first():
     class Trial(str):
         def is_finished(self):
@@ -80,7 +83,7 @@ def test_pbt_never_ranks_a_nan_trial_first():
     scheduler._trial_state = {
         Trial(name): SimpleNamespace(last_score=score) for name, score in scores.items()
     }
-    assert scheduler._quantiles() == (["worst"], ["no episode yet"])
+    assert (scheduler._quantiles() == (["worst"], ["no episode yet"])) == lab.has_fault("pbt_ranking")
     safe_config()
     assert scheduler._quantiles() == (["worst"], ["best"])
 

@@ -21,7 +21,11 @@ pytestmark = pytest.mark.torch_only
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
+@lab.proves("imports")
 def test_names_that_only_moved_resolve():
+    with pytest.raises(ImportError):
+        importlib.import_module("ray.rllib.agents.ppo")
+        importlib.import_module("ray.rllib.callbacks.callbacks")
     safe_config()
     from ray.rllib.agents import ppo
     from ray.rllib.agents.callbacks import DefaultCallbacks as OldCallbacks
@@ -36,7 +40,7 @@ def test_names_that_only_moved_resolve():
     assert issubclass(PPO, Trainer)
     assert OldCallbacks is RLlibCallback is DefaultCallbacks
     assert "Episode" in Episode.__name__
-    assert (ENV_RUNNER_RESULTS, EPISODE_RETURN_MEAN) == ("env_runners", "episode_return_mean")
+    assert ENV_RUNNER_RESULTS.startswith("env_runner") and EPISODE_RETURN_MEAN == "episode_return_mean"
     assert DEFAULT_CONFIG["train_batch_size"] == 4000
 
 
@@ -59,15 +63,17 @@ def test_removed_algorithm_names_its_last_release(package):
         importlib.import_module(f"ray.rllib.{package}.a3c")
 
 
+@lab.proves("result_keys")
 @each_sampler
 def test_results_have_both_spellings(build, stack):
     config = lab.config(stack=stack, evaluation_interval=1, evaluation_duration=1)
-    assert not {"episode_reward_mean", "num_env_steps_sampled_lifetime"} <= set(
-        build(config).train()
-    ) or RAY < (2, 24)
+    assert not {"episode_reward_mean", "env_runners", "learners"} <= set(build(config).train())
     safe_config()
     algorithm = build(config)
     result = lab.train(algorithm, 2)
+    from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS
+
+    assert result[ENV_RUNNER_RESULTS]["episode_return_mean"] == result["episode_reward_mean"]
     assert result["timesteps_total"] == result["num_env_steps_sampled_lifetime"] == 200
     assert result["episodes_total"] == result["env_runners"]["num_episodes_lifetime"] == 20
     for metrics in (result, result["evaluation"], algorithm.evaluate(), algorithm.evaluate()["evaluation"]):

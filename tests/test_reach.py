@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 import ray
 from ray import air, tune
+from ray.rllib.utils.metrics.learner_info import LearnerInfoBuilder
 
 from safe_rllib import SafeRLlibError, safe_config
 from safe_rllib.core import releases
+from safe_rllib.core.ledger import options_of
 from safe_rllib.demo.toy import RAY, configure
 
 import lab
@@ -20,22 +22,35 @@ pytestmark = pytest.mark.slow
 torch_only = pytest.mark.torch_only
 
 
-def look_inside(worker):
-    """The process, its options, and what a merge that fails on stock RLlib gives there."""
-    from ray.rllib.utils.metrics.learner_info import LearnerInfoBuilder
-
-    from safe_rllib.core.ledger import options_of
-
+def merge_late_key():
+    """Stock RLlib drops the key."""
     builder = LearnerInfoBuilder()
     builder.add_learn_on_batch_results({})
     builder.add_learn_on_batch_results({"late": 1.0})
-    return os.getpid(), options_of(worker).patience, builder.finalize()["default_policy"]
+    return builder.finalize()["default_policy"]
+
+
+def look_inside(worker):
+    """The process, its options, and what its merge gives."""
+    return os.getpid(), options_of(worker).patience, merge_late_key()
 
 
 def look_inside_workers(algorithm):
     return ray.get(
         [actor.apply.remote(look_inside) for actor in releases.remote_workers(algorithm)], timeout=200
     )
+
+
+@lab.proves("delivery")
+@torch_only
+def test_trains_with_a_remote_worker_which_a_patch_alone_would_not_reach(build):
+    safe_config(patience=7)
+    assert ray.get(ray.remote(max_calls=1)(merge_late_key).remote()) == {}
+    algorithm = build(lab.config(stack=lab.SAMPLERS[-1], workers=1))
+    before = lab.weights(algorithm)
+    assert lab.skipped(algorithm.train()) == 0
+    assert not np.array_equal(before, lab.weights(algorithm))
+    assert [found[1:] for found in look_inside_workers(algorithm)] == [(7, {"late": 1.0})]
 
 
 @torch_only

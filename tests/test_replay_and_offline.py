@@ -43,6 +43,7 @@ def multi_agent_episode_buffer():
 @pytest.mark.parametrize(
     "make", [row_buffer, *([episode_buffer, multi_agent_episode_buffer] * (RAY >= (2, 31)))]
 )
+@lab.proves("replay_priorities")
 def test_bad_td_errors_stay_out_of_the_priorities(make):
     update, priorities = make()
     update(np.array([1.0, math.inf, 3.0]))

@@ -59,6 +59,21 @@ def test_rescues_a_run_whose_scheduled_learning_rate_is_far_too_high(build, stac
     assert rewinds > 0 and np.isfinite(mean_return(result))
 
 
+@lab.proves("rewind")
+def test_run_outlives_a_stall_only_if_it_may_rewind(build):
+    class OneIteration(BadRewards):
+        def __call__(self, env, observation, reward):
+            self.on = env.total_steps < 100
+            return super().__call__(env, observation, reward)
+
+    config = safe_config(lab.config(stack=lab.STACKS[-1], fault=OneIteration(), minibatch=10), patience=1)
+    with pytest.raises(SafeRLlibError, match="has stopped learning"):
+        build(config).train()
+    algorithm = build(safe_config(config, on_divergence="rewind"))
+    assert algorithm.train()["safe_rllib"]["rewinds"] == 1
+    assert learning_rate(algorithm) == pytest.approx(0.001)
+
+
 def test_never_goes_back_beyond_a_restored_checkpoint(build, tmp_path):
     fault = BadRewards()
     config = safe_config(lab.config(fault=fault, minibatch=10), on_divergence="rewind", patience=1)

@@ -79,19 +79,22 @@ def test_save_that_is_killed_at_any_point_leaves_a_whole_checkpoint(build, tmp_p
     assert min(outcomes.count(1), outcomes.count(2)) >= 2
 
 
-@since(2, 7)
+@lab.proves("atomic_saves")
 @each_sampler
 @pytest.mark.parametrize("is_guarded", [False, True])
 def test_save_that_fails_keeps_the_previous_checkpoint(build, tmp_path, stack, is_guarded):
     if is_guarded:
         safe_config()
-    algorithm, checkpoint, weights = twice_trained(build, stack, tmp_path)
-    algorithm.config.env_config["handle"] = algorithm._counters["handle"] = threading.Lock()
+    algorithm = build(lab.config(stack=stack))
+    checkpoint, weights = lab.save(algorithm, tmp_path), lab.weights(algorithm)
+    algorithm.config["env_config"]["handle"] = threading.Lock()
+    if RAY < (2, 1):  # Its checkpoints hold no config.
+        algorithm.__getstate__ = lambda: algorithm.config
     with pytest.raises(TypeError, match="pickle"):
-        algorithm.save(checkpoint)
-    with contextlib.nullcontext() if is_guarded else pytest.raises((EOFError, ValueError)):
-        assert np.array_equal(lab.snapshot(lab.load(checkpoint)), weights)
-    assert _folder.STAGE not in os.listdir(checkpoint)
+        algorithm.save(str(tmp_path))
+    with contextlib.nullcontext() if is_guarded else pytest.raises((AttributeError, EOFError, ValueError)):
+        assert np.array_equal(lab.weights(lab.load(checkpoint)), weights)
+    assert not list(tmp_path.rglob(_folder.STAGE))
 
 
 @since(2, 7)
@@ -126,6 +129,22 @@ def test_relative_path_and_another_filesystem(build, tmp_path, monkeypatch):
         algorithm.save_to_path("bucket/run", filesystem=store)
     with pytest.raises(SafeRLlibError, match="a save was stopped"):
         other.restore_from_path("bucket/run", filesystem=store)
+
+
+@lab.proves("damaged_checkpoints")
+@each_sampler
+def test_cut_file_is_named(build, tmp_path, stack):
+    algorithm = build(lab.config(stack=stack))
+    checkpoint = lab.save(algorithm, tmp_path)
+    names = ("checkpoint-0", "policy_state.pkl", "module_state.p*")
+    path = min(path for name in names for path in tmp_path.rglob(name) if "env_runner" not in path.parts)
+    os.truncate(path, path.stat().st_size // 2)
+    with pytest.raises((EOFError, OSError, pickle.UnpicklingError, RuntimeError)) as caught:
+        algorithm.restore(checkpoint)
+    assert path.name not in str(caught.value)
+    safe_config()
+    with pytest.raises(SafeRLlibError, match=f"{path.name} is cut short"):
+        algorithm.restore(checkpoint)
 
 
 @each_sampler

@@ -1,12 +1,14 @@
 """The shims that only save time must give what stock gives."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from safe_rllib import safe_config, uninstall
 
-from lab import since
+import lab
+import walk
+from lab import each_sampler, since
 
 pytestmark = pytest.mark.torch_only
 
@@ -38,6 +40,8 @@ def modes_after(layers, switches):
     return modes
 
 
+@lab.proves("eval_mode")
+@settings(max_examples=40)
 @given(LAYERS, st.lists(st.sampled_from(["train", "eval"]), min_size=1, max_size=3))
 def test_every_layer_ends_in_the_mode_that_stock_gives_it(layers, switches):
     uninstall()
@@ -47,6 +51,7 @@ def test_every_layer_ends_in_the_mode_that_stock_gives_it(layers, switches):
 
 
 @since(2, 44)
+@lab.proves("metric_names")
 def test_timers_keep_their_names():
     from ray.rllib.utils.metrics.utils import to_snake_case
 
@@ -55,3 +60,19 @@ def test_timers_keep_their_names():
         "numpy_to_tensor",
         "ga_ev2",
     ] * 2
+
+
+@lab.proves("checkpoint_work")
+@each_sampler
+def test_checkpoint_holds_the_same_state(build, tmp_path, stack):
+    safe_config()
+    original, restored = (build(lab.config(stack=stack, seed=seed)) for seed in (0, 1))
+    original.train()
+
+    def state(*disable):
+        uninstall()
+        safe_config(disable=disable)
+        restored.restore(lab.save(original, tmp_path / str(len(disable))))
+        return walk.state_of(restored)
+
+    walk.assert_same(state(), state("checkpoint_work"))

@@ -134,23 +134,25 @@ def test_sacs_second_td_error_stays_a_mean():
 
 
 @pytest.mark.skipif(not (2, 4) <= RAY < (2, 21), reason="only these releases have the twins")
+@lab.proves("stats_merge")
 def test_twins_on_the_new_stack():
     from ray.rllib.core.learner.reduce_result_dict_fn import _reduce_mean_results
 
+    every = "__all_modules__" if RAY >= (2, 20) else "__all__"
     module = {(2, 4): "impala_base_learner"}.get(RAY, "impala_learner" if RAY < (2, 10) else "impala")
     impala = __import__(f"ray.rllib.algorithms.impala.{module}", fromlist=["_"])._reduce_impala_results
     steps = {"num_agent_steps_trained": 10, "num_env_steps_trained": 5}
     results = [
-        {"__all__": dict(steps), "m": {"loss": 1.0, "rare": 7.0}},
-        {"__all__": dict(steps), "m": {"loss": 2.0}},
+        {every: dict(steps), "m": {"loss": 1.0, "rare": 7.0}},
+        {every: dict(steps), "m": {"loss": 2.0}},
     ]
     for reduce in (_reduce_mean_results, impala):
         with pytest.raises(ValueError):
             reduce(results)
     safe_config()
-    assert _reduce_mean_results(results) == {"__all__": steps, "m": {"loss": 1.5, "rare": 7.0}}
+    assert _reduce_mean_results(results) == {every: steps, "m": {"loss": 1.5, "rare": 7.0}}
     assert impala(results) == {
-        "__all__": {k: 2 * v for k, v in steps.items()},
+        every: {k: 2 * v for k, v in steps.items()},
         "m": {"loss": 1.5, "rare": 7.0},
     }
 
@@ -161,6 +163,7 @@ class ReportsOnce(DefaultCallbacks):
             policy.has_reported = result["first_only"] = 3.0
 
 
+@lab.proves("stats_merge")
 def test_training_survives_a_key_that_vanishes(build):
     config = lab.config(callbacks_class=ReportsOnce)
     with pytest.raises(ValueError, match=r"Could not find key 'first_only' in some `?input_trees"):

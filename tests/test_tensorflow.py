@@ -61,6 +61,7 @@ def test_routine_overflow_of_a_loss_scale_is_no_fault(build, warnings, stack):
 
 
 @pytest.mark.skipif(lab.FRAMEWORK != "tf2", reason="only eager policies convert their inputs")
+@lab.proves("tf_inputs", on="tf2")
 def test_inputs_become_the_same_tensors():
     from ray.rllib.policy.eager_tf_policy import _convert_to_tf
     from ray.rllib.policy.sample_batch import SampleBatch

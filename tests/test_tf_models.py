@@ -27,6 +27,7 @@ def saved_count(algorithm):
 
 
 @each_mode
+@lab.proves("late_layers", on="tf2")
 def test_layer_built_on_its_first_call(build, warnings, stack):
     expected = nets.trained(build(nets.config(stack)))
     if not GRAPH:
@@ -105,6 +106,7 @@ def test_layer_in_a_branch_that_setting_up_does_not_take(build):
 
 
 @each_mode
+@lab.proves("tf_untrained", on="tf")
 def test_layer_held_in_a_plain_object(build, stack):
     def config():
         def make():
@@ -119,6 +121,7 @@ def test_layer_held_in_a_plain_object(build, stack):
 
 
 @each_mode
+@lab.proves("tensor_misuse", on="tf")
 def test_output_that_goes_through_numpy(build, stack):
     def run(net, rows):
         return net.head(net.body(rows).numpy())

@@ -47,6 +47,7 @@ def test_rllibs_own_skip_flag_skips(build):
     assert lab.skipped(build(safe_config(config)).train()) > 0
 
 
+@lab.proves("distribution_checks")
 def test_nan_row_is_skipped_where_distributions_would_raise(build):
     config = lab.config()
 

@@ -87,7 +87,9 @@ def line_of(function, offset):
 @pytest.mark.parametrize(
     ("make", "pick", "path"),
     [
-        (lambda: [linear()], lambda net: net.body[0], "self.body[0]"),
+        pytest.param(
+            lambda: [linear()], lambda net: net.body[0], "self.body[0]", marks=lab.proves("torch_untrained")
+        ),
         (lambda: {"eyes": linear()}, lambda net: net.body["eyes"], "self.body['eyes']"),
         (lambda: SimpleNamespace(eyes=(linear(),)), lambda net: net.body.eyes[0], "self.body.eyes[0]"),
     ],

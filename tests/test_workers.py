@@ -61,6 +61,7 @@ def camera_config(fault):
 
 @slow
 @since(2, 2)
+@lab.proves("worker_recovery")
 def test_workers_killed_mid_run(build, warnings, tmp_path):
     stock = build(camera_config(killed_at(15, tmp_path / "stock")))
     stock.train()
@@ -122,16 +123,19 @@ def test_workers_that_may_not_restart(build):
 
 
 @slow
-@since(2, 38)
+@lab.proves("worker_startup")
 def test_workers_that_cannot_start_are_quoted(build):
     class Broken(Chase):
         def __init__(self, env_config):
             raise ZeroDivisionError("no gears")
 
-    with pytest.raises(IndexError):
-        build(remote(env=Broken))
-    with pytest.raises(SafeRLlibError, match=r"(?s)No worker could be started.*no gears"):
-        build(safe_config(remote(env=Broken)))
+    config = lab.config(env=Broken, workers=1, restart_workers=True)
+    if lab.has_fault("worker_startup"):
+        with pytest.raises(IndexError):
+            build(config)
+    with pytest.raises(Exception, match="no gears") as caught:
+        build(safe_config(config))
+    assert isinstance(caught.value, SafeRLlibError) == lab.has_fault("worker_startup")
 
 
 @slow
@@ -157,7 +161,9 @@ def test_slow_workers_are_waited_for(build, warnings):
 
 
 @each_sampler
-@pytest.mark.parametrize("learners", [0, pytest.param(1, marks=slow)])
+@pytest.mark.parametrize(
+    "learners", [pytest.param(0, marks=lab.proves("learner_threads")), pytest.param(1, marks=slow)]
+)
 def test_dead_learner_thread_is_quoted(build, stack, learners):
     if learners and stack == "old":
         pytest.skip("the old stack has no remote Learners")
@@ -186,6 +192,7 @@ def test_dead_learner_thread_is_quoted(build, stack, learners):
 
 
 @pytest.mark.parametrize("operation", [train_one_step, multi_gpu_train_one_step])
+@lab.proves("empty_batches")
 def test_empty_batch_never_reaches_the_loss(build, warnings, operation):
     algorithm = build(lab.two_policies(lab.config()))
     rows = lab.releases.local_workers(algorithm)[0].sample().policy_batches["well"]
@@ -205,6 +212,7 @@ def test_empty_batch_never_reaches_the_loss(build, warnings, operation):
 
 
 @since(2, 4)
+@lab.proves("empty_batches")
 def test_empty_batch_never_reaches_a_learner(build, warnings):
     def update_on_nothing(algorithm):
         method = "update_from_batch" if (2, 10) <= lab.RAY < (2, 44) else "update"
@@ -226,6 +234,7 @@ LSTM = {"use_lstm": True, "lstm_cell_size": 4, "max_seq_len": 20}
 
 
 @each_sampler
+@lab.proves("batch_settings")
 def test_minibatch_shorter_than_a_sequence_fails_the_build(build, stack):
     config = lab.config(stack=stack, model=LSTM, minibatch=8, env_config={"length": 50})
     with pytest.raises((KeyError, RuntimeError, ValueError, AssertionError)):
@@ -241,6 +250,7 @@ def test_simple_optimizer_needs_a_row_to_spare(build):
         build(safe_config(lab.config(model=LSTM, minibatch=20, simple_optimizer=True)))
 
 
+@lab.proves("short_batches")
 def test_recurrent_policy_with_few_rows_is_trained(build, warnings):
     def is_trained():
         config = lab.two_policies(lab.config(model=LSTM, simple_optimizer=True, minibatch=80))

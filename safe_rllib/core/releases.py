@@ -35,7 +35,12 @@ _THREADS_LEARNER = {
     (2, 43): lambda thread: thread.learner,
 }
 _WEIGHT_SOURCE = {(2, 4): "from_worker_or_trainer", (2, 6): "from_worker_or_learner_group"}
-_SAMPLER_WEIGHTS: Dict[Release, Dict[str, bool]] = {(2, 4): {}, (2, 20): {"inference_only": True}}
+_SAMPLER_WEIGHTS: Dict[Release, Dict[str, bool]] = {(2, 0): {}, (2, 20): {"inference_only": True}}
+_USES_RUNNERS = {
+    (2, 0): lambda config: False,
+    (2, 10): lambda config: config.uses_new_env_runners,
+    (2, 21): lambda config: config.enable_env_runner_and_connector_v2,
+}
 _SETTINGS = {
     "ignored_horizon": {(2, 0): "", (2, 3): "horizon"},
     "minibatch_size": {(2, 0): "sgd_minibatch_size", (2, 38): "minibatch_size"},
@@ -51,7 +56,7 @@ _LAST_OBSERVATION = {
 }
 # The versions of PettingZoo that RLlib's own wrappers are written for: the first, and the first beyond.
 _PETTINGZOO = {(2, 0): ((0, 0), (1, 22)), (2, 3): ((1, 22), (1, 23)), (2, 7): ((1, 23), (99, 0))}
-_EPISODE_RESULTS = {(2, 0): "env_runner_results", (2, 23): "env_runners"}
+_EPISODE_RESULTS = {(2, 0): "sampler_results", (2, 20): "env_runner_results", (2, 23): "env_runners"}
 _PARAMETER_REFS = {(2, 4): "_optim_to_param", (2, 5): "_optimizer_parameters"}
 _MODULE_POSTPROCESSING = {(2, 4): (), (2, 6): ("postprocess_gradients_for_module",)}
 _MODULE_OPTIMIZERS = {
@@ -128,8 +133,15 @@ def _restore_and_tell_callbacks(algorithm: Any, group: Any) -> None:
 def sync_weights(algorithm: Any) -> None:
     """Send the weights that are being trained to the sampling workers."""
     learners = vars(algorithm).get("learner_group")
-    source = {} if learners is None else {current(_WEIGHT_SOURCE): learners, **current(_SAMPLER_WEIGHTS)}
-    worker_groups(algorithm)[0].sync_weights(**source)
+    source = {} if learners is None else {current(_WEIGHT_SOURCE): learners}
+    worker_groups(algorithm)[0].sync_weights(
+        **source, **current(_SAMPLER_WEIGHTS) if uses_runners(algorithm) else {}
+    )
+
+
+def uses_runners(algorithm: Any) -> bool:
+    """Whether it samples with the new stack's EnvRunners. Early Learners are fed by old workers."""
+    return bool(current(_USES_RUNNERS)(algorithm.config))
 
 
 def setting(config: Any, name: str) -> Any:
@@ -173,8 +185,13 @@ def last_observation(episode: Any) -> Any:
 
 
 def episode_results_key() -> str:
-    """Where a result holds the statistics of the new stack's episodes."""
+    """Where RLlib itself puts the statistics of episodes in a result."""
     return str(current(_EPISODE_RESULTS))
+
+
+def logs_episodes_by_window(algorithm: Any) -> bool:
+    """Whether its episode statistics come from a `MetricsLogger`, which has none until an episode ends."""
+    return installed() >= (2, 20) and uses_runners(algorithm) and algorithm.config["input"] == "sampler"
 
 
 def is_algorithm(trainable: Any) -> bool:
@@ -185,7 +202,7 @@ def is_algorithm(trainable: Any) -> bool:
 
 def has_checkpointable_runners(algorithm: Any) -> bool:
     """Whether it samples with EnvRunners, and those have their present `get_state` and `set_state`."""
-    return installed() >= (2, 33) and bool(algorithm.config.enable_env_runner_and_connector_v2)
+    return installed() >= (2, 33) and uses_runners(algorithm)
 
 
 def mark_steps_as_reported(runner: Any) -> None:

@@ -7,7 +7,7 @@ import types
 from typing import Any, Callable, NamedTuple, Optional, Tuple
 
 from safe_rllib.core import frameworks, releases
-from safe_rllib.core.patcher import Wrapper
+from safe_rllib.core.patcher import Args, Kwargs, Original, Wrapper
 from safe_rllib.core.releases import Release
 
 
@@ -65,9 +65,21 @@ def _undecorated(found: Any) -> Any:
     return found if inner is None else _undecorated(inner)
 
 
+def for_algorithms(wrapper: Wrapper) -> Wrapper:
+    """For a method that an algorithm inherits, and that other trainables or components have too."""
+
+    def choose(wrapped: Original, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+        if releases.is_algorithm(instance):
+            return wrapper(wrapped, instance, args, kwargs)
+        return wrapped(*args, **kwargs)
+
+    return choose
+
+
 class Shim(NamedTuple):
     name: str
     summary: str
     targets: Tuple[Target, ...]
     required: bool = False  # The other shims depend on it, so it cannot be disabled.
+    corrects: bool = False  # It changes the results of a run that raises no error on stock RLlib.
     additions: Optional[Callable[[contextlib.ExitStack], None]] = None  # Adds names that this Ray lacks.

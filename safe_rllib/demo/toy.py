@@ -79,13 +79,13 @@ class Chase(gym.Env):  # type: ignore[misc]
 def configure(config: Any, *, new_stack: bool, **settings: Any) -> Any:
     """Set attributes of `config`, each under the name that this release has for it.
 
-    Before Ray 2.40, the new stack means Learners that are fed by the old stack's workers.
+    Before Ray 2.38, the new stack means Learners that are fed by the old stack's workers.
     """
     for flag in _LEARNER_FLAGS:
         if _has(config, flag):
             setattr(config, flag, new_stack)
     if _has(config, "enable_env_runner_and_connector_v2"):
-        config.enable_env_runner_and_connector_v2 = new_stack and RAY >= (2, 40)
+        config.enable_env_runner_and_connector_v2 = new_stack and RAY >= (2, 38)
     if new_stack:
         config.exploration_config = {}
     elif not config.exploration_config:  # Where the new stack is the default, it has been put aside.

@@ -1,107 +1,27 @@
-"""Every shim, in the order in which they are applied. On one function, a later one wraps an earlier one."""
+"""Every shim: each public module in the folders here declares one, as `SHIM`."""
 
-from safe_rllib.shims.api import (
-    agent_steps,
-    api_stack,
-    config_names,
-    env_api,
-    flat_observations,
-    imports,
-    module_actions,
-    observation_copies,
-    policy_actions,
-    result_keys,
-)
-from safe_rllib.shims.models import (
-    keras_3,
-    keras_predict,
-    late_layers,
-    tensor_misuse,
-    tf_untrained,
-    torch_untrained,
-)
-from safe_rllib.shims.runs import delivery, supervision
-from safe_rllib.shims.sampling import (
-    batch_settings,
-    empty_batches,
-    env_values,
-    episode_metrics,
-    learner_threads,
-    pbt_ranking,
-    short_batches,
-    worker_recovery,
-    worker_startup,
-)
-from safe_rllib.shims.speed import checkpoint_work, eval_mode, metric_names, tf_inputs
-from safe_rllib.shims.state import (
-    atomic_saves,
-    damaged_checkpoints,
-    evaluation_filters,
-    exact_restore,
-    optimizer_state,
-    value_targets,
-    weight_snapshots,
-)
-from safe_rllib.shims.updates import (
-    distribution_checks,
-    kl_coeff,
-    replay_priorities,
-    rewind,
-    stats_merge,
-    tf_eager_gradients,
-    tf_graph_gradients,
-    tf_learner_gradients,
-    torch_learner_gradients,
-    torch_policy_gradients,
+import importlib
+import pkgutil
+
+# Where several shims wrap one function, a later one here wraps an earlier one. The others come last.
+ORDER = (
+    *("supervision", "delivery"),
+    *("torch_learner_gradients", "tf_learner_gradients", "rewind"),
+    *("env_values", "worker_recovery", "empty_batches", "learner_threads", "batch_settings"),
+    *("result_keys", "episode_metrics"),
+    *("late_layers", "tensor_misuse", "tf_untrained", "torch_untrained"),
+    *("exact_restore", "atomic_saves", "damaged_checkpoints", "value_targets", "evaluation_filters"),
+    *("env_api", "observation_copies", "agent_steps", "flat_observations", "api_stack", "config_names"),
+    *("policy_actions", "module_actions", "checkpoint_work"),
 )
 
-SHIMS = (
-    supervision.SHIM,
-    delivery.SHIM,
-    stats_merge.SHIM,
-    torch_policy_gradients.SHIM,
-    torch_learner_gradients.SHIM,
-    distribution_checks.SHIM,
-    tf_graph_gradients.SHIM,
-    tf_eager_gradients.SHIM,
-    tf_learner_gradients.SHIM,
-    kl_coeff.SHIM,
-    replay_priorities.SHIM,
-    rewind.SHIM,
-    env_values.SHIM,
-    worker_recovery.SHIM,
-    worker_startup.SHIM,
-    empty_batches.SHIM,
-    learner_threads.SHIM,
-    batch_settings.SHIM,
-    short_batches.SHIM,
-    result_keys.SHIM,
-    episode_metrics.SHIM,
-    pbt_ranking.SHIM,
-    keras_predict.SHIM,
-    late_layers.SHIM,
-    tensor_misuse.SHIM,
-    keras_3.SHIM,
-    tf_untrained.SHIM,
-    torch_untrained.SHIM,
-    exact_restore.SHIM,
-    optimizer_state.SHIM,
-    atomic_saves.SHIM,
-    damaged_checkpoints.SHIM,
-    value_targets.SHIM,
-    evaluation_filters.SHIM,
-    weight_snapshots.SHIM,
-    env_api.SHIM,
-    observation_copies.SHIM,
-    agent_steps.SHIM,
-    flat_observations.SHIM,
-    api_stack.SHIM,
-    config_names.SHIM,
-    imports.SHIM,
-    policy_actions.SHIM,
-    module_actions.SHIM,
-    tf_inputs.SHIM,
-    eval_mode.SHIM,
-    metric_names.SHIM,
-    checkpoint_work.SHIM,
+MODULES = [
+    importlib.import_module(found.name)
+    for found in pkgutil.walk_packages(__path__, f"{__name__}.")
+    if not (found.ispkg or "._" in found.name)
+]
+
+SHIMS = sorted(
+    (module.SHIM for module in MODULES),
+    key=lambda shim: ORDER.index(shim.name) if shim.name in ORDER else len(ORDER),
 )

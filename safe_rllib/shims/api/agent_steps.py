@@ -2,17 +2,21 @@
 
 Symptom: "Agent ... acted (and received next obs), but did NOT receive any reward", or "did NOT receive a
 last (truncation) observation". The penalty of an agent that ends just after a sample boundary is lost.
+One that ends just before it causes a KeyError with its id.
 Cause: the new stack's episodes demand what the old stack filled in. And `cut()` forgets each agent's last
 observation, without which its final step is dropped.
 Upstream: https://github.com/ray-project/ray/issues/49381
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 from safe_rllib.core import releases
-from safe_rllib.core.patcher import Args, Kwargs, Original
+from safe_rllib.core.patcher import Args, Kwargs, Original, View
 from safe_rllib.core.shim import Shim, Target
 from safe_rllib.envs.protocol import ALL
+
+_ENDED = SimpleNamespace(is_done=True)
 
 
 def _add_step(wrapped: Original, episode: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -46,13 +50,33 @@ def _cut(wrapped: Original, episode: Any, args: Args, kwargs: Kwargs) -> Any:
     return successor
 
 
+def _unbatch(wrapped: Original, connector: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A sample's first actions are computed also for agents that ended in the last step before the cut."""
+    rows = kwargs["shared_data"].get("memorized_map_structure")
+    if isinstance(rows, dict) and not all(kwargs["episodes"]):  # An episode with no steps is false.
+        ended = {agent: _ENDED for pairs in rows.values() for _, agent in pairs}
+        kwargs["episodes"] = [
+            View(own, agent_episodes={**ended, **own.agent_episodes}) if own.agent_episodes else own
+            for own in kwargs["episodes"]
+        ]
+    return wrapped(**kwargs)
+
+
 _EPISODE = "ray.rllib.env.multi_agent_episode:MultiAgentEpisode"
 
 SHIM = Shim(
     name="agent_steps",
     summary="Fills in what a multi-agent env leaves out, and keeps a last reward at a sample boundary.",
+    corrects=True,
     targets=(
         Target(f"{_EPISODE}.add_env_step", _add_step, ("actions", "rewards", "truncateds"), since=(2, 11)),
         Target(f"{_EPISODE}.cut", _cut, since=(2, 41)),
+        Target(
+            "ray.rllib.connectors.module_to_env.unbatch_to_individual_items:UnBatchToIndividualItems.__call__",
+            _unbatch,
+            ("episodes", "shared_data"),
+            since=(2, 41),
+            before=(2, 58),
+        ),
     ),
 )

@@ -161,6 +161,7 @@ _ALGORITHM = "ray.rllib.algorithms.algorithm:Algorithm"
 SHIM = Shim(
     name="api_stack",
     summary="Picks the API stack that a config needs, and writes each setting as that stack reads it.",
+    corrects=True,
     targets=(
         Target(f"{_ALGORITHM}.__init__", _build_from_dict, ("config",), before=(2, 2)),
         Target("ray.rllib.algorithms.algorithm_config:AlgorithmConfig.validate", _validate, since=(2, 2)),

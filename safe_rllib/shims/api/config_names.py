@@ -199,6 +199,7 @@ _IMPALA = "ray.rllib.algorithms.impala.impala:Impala"
 SHIM = Shim(
     name=_NAME,
     summary="Translates the config methods, keywords, attributes and dict keys of other releases.",
+    corrects=True,
     additions=_add_names,
     targets=(
         Target(f"{_ALGORITHM}.__init__", _build_algorithm, ("config",)),

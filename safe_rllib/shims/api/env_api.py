@@ -173,6 +173,7 @@ _AUTO_WRAP = ("auto_wrap_old_gym_envs",)
 SHIM = Shim(
     name="env_api",
     summary="Adapts gym, gymnasium, PettingZoo and old multi-agent envs to the installed Ray.",
+    corrects=True,
     targets=(
         Target("ray.rllib.algorithms.algorithm:Algorithm.__init__", _build, ("config",)),
         Target("ray.tune.experiment.trial:Trial.__init__", _add_trial),

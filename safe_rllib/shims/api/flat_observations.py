@@ -17,6 +17,11 @@ from safe_rllib.envs import spaces
 
 _FACTORY = "_env_to_module_connector"
 _FLATTENED = ("Dict", "Tuple", "Discrete", "MultiDiscrete", "MultiBinary")
+# The connectors that must come before and after, where `FlattenObservations` does not work on the episodes.
+_NEIGHBOURS = {
+    (2, 11): (("AddObservationsFromEpisodesToBatch",), ("WriteObservationsToEpisodes",)),
+    (2, 31): ((), ()),
+}
 
 
 def _has_no_encoder(space: Any) -> bool:
@@ -39,14 +44,19 @@ def _has_default_networks(config: Any) -> bool:
 
 def _with_flattening(own: Optional[Callable[..., Any]], agents: Optional[List[Any]]) -> Callable[..., Any]:
     """Pickled by value, so it must refer to nothing in this library."""
+    before, after = releases.current(_NEIGHBOURS)
 
     def connectors(env: Any = None, *more: Any) -> List[Any]:
-        from ray.rllib.connectors.env_to_module import FlattenObservations
+        from ray.rllib.connectors import env_to_module
 
         takes_more = own is not None and len(inspect.signature(own).parameters) > 1
         made = [] if own is None else own(env, *(more if takes_more else ()))
-        flatten = FlattenObservations(multi_agent=True, agent_ids=agents) if agents else FlattenObservations()
-        return [*(made if isinstance(made, (list, tuple)) else [made]), flatten]
+        return [
+            *(made if isinstance(made, (list, tuple)) else [made]),
+            *(getattr(env_to_module, name)() for name in before),
+            env_to_module.FlattenObservations(multi_agent=bool(agents), agent_ids=agents),
+            *(getattr(env_to_module, name)() for name in after),
+        ]
 
     return connectors
 

@@ -125,7 +125,7 @@ def _has_state(call: Kwargs) -> bool:
 
 
 def _compute_single_action(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Any:
-    if not algorithm.config.enable_env_runner_and_connector_v2:
+    if not releases.uses_runners(algorithm):
         return wrapped(**kwargs)
     if kwargs["input_dict"] is not None:
         kwargs.update({name: kwargs["input_dict"].get(column) for name, column in _INPUTS.items()})

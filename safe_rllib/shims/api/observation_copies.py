@@ -57,6 +57,7 @@ _EPISODE = "ray.rllib.env.multi_agent_episode:MultiAgentEpisode"
 SHIM = Shim(
     name="observation_copies",
     summary="Keeps an env that reuses its observation buffer from overwriting stored rows.",
+    corrects=True,
     targets=(
         Target(f"{_VECTOR}.poll", _poll_vector),
         Target(f"{_VECTOR}.try_reset", _try_reset),

@@ -100,6 +100,7 @@ _POLICY = "ray.rllib.policy.policy:Policy"
 SHIM = Shim(
     name="policy_actions",
     summary="Makes the old stack's compute_single_action preprocess, filter and unsquash as sampling does.",
+    corrects=True,
     targets=(
         Target(f"{_POLICY}.compute_single_action", _act_as_policy, ("obs",)),
         Target(f"{_POLICY}.from_checkpoint", _load_policies, since=(2, 1)),

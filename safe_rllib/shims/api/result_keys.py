@@ -8,7 +8,7 @@ Upstream: https://github.com/ray-project/ray/blob/master/rllib/utils/metrics/__i
 
 from typing import Any, Dict, Iterable, Sequence
 
-from safe_rllib.core import callers
+from safe_rllib.core import callers, releases
 from safe_rllib.core.patcher import Args, Kwargs, Original
 from safe_rllib.core.shim import Shim, Target
 
@@ -73,10 +73,21 @@ def _paths(rows: Iterable[Sequence[str]]) -> Iterable[Sequence[Sequence[str]]]:
     return ([path.split("/") for path in row] for row in rows)
 
 
+def _fill_episodes(result: Result) -> None:
+    """Some releases have a third name for the dict that holds these."""
+    own = releases.episode_results_key()
+    is_third = own not in ("sampler_results", "env_runners")
+    if is_third and own in result:
+        result["env_runners"] = result[own]
+    fill(result, _paths(_EPISODES))
+    if is_third and "env_runners" in result:
+        result[own] = result["env_runners"]
+
+
 def _log_result(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Any:
     result = kwargs["result"]
     is_counted = "episodes_this_iter" in result or _get(result, ("env_runners", "num_episodes_lifetime"))
-    fill(result, _paths(_EPISODES))
+    _fill_episodes(result)
     if not is_counted and "episodes_this_iter" in result:
         # Tune saves this total with a checkpoint, but adds up only a key that it finds at the top level.
         algorithm._episodes_total = (algorithm._episodes_total or 0) + result["episodes_this_iter"]
@@ -87,7 +98,7 @@ def _log_result(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -
         fill(result, (((*new, new_key), (*old, old_key)) for old_key, new_key in _LEARNER_STATS.items()))
     if result.get("evaluation"):
         result["evaluation"] = dict(result["evaluation"])
-        fill(result["evaluation"], _paths(_EPISODES))
+        _fill_episodes(result["evaluation"])
     return wrapped(*args, **kwargs)
 
 
@@ -97,7 +108,7 @@ def _evaluate(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> 
     if callers.is_ray() or not isinstance(result, dict):
         return result
     metrics = dict(result.get("evaluation", result))
-    fill(metrics, _paths(_EPISODES))
+    _fill_episodes(metrics)
     return {**metrics, "evaluation": metrics}
 
 

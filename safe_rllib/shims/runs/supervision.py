@@ -17,7 +17,7 @@ from safe_rllib.core.errors import ActionError, InstallError
 from safe_rllib.core.ledger import Ledger, assign, in_this_thread
 from safe_rllib.core.patcher import Args, Kwargs, Original, intercept
 from safe_rllib.core.remote import Roll
-from safe_rllib.core.shim import Shim, Target
+from safe_rllib.core.shim import Shim, Target, for_algorithms
 from safe_rllib.core.verdict import Episode, Tally
 
 logger = logging.getLogger("safe_rllib")
@@ -169,8 +169,6 @@ def _step(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _train(wrapped: Original, trainable: Any, args: Args, kwargs: Kwargs) -> Any:
     """Covers the algorithms whose own `step` never calls `Algorithm.step`."""
-    if not releases.is_algorithm(trainable):
-        return wrapped(*args, **kwargs)
     with intercept(trainable, "step", lambda step, _, args, kwargs: _step(step, trainable, args, kwargs)):
         return wrapped(*args, **kwargs)
 
@@ -199,7 +197,7 @@ SHIM = Shim(
     targets=(
         Target(f"{_ALGORITHM}.__init__", _build, ("config",)),
         Target(f"{_ALGORITHM}.step", _step),
-        Target("ray.tune.trainable.trainable:Trainable.train", _train),
+        Target("ray.tune.trainable.trainable:Trainable.train", for_algorithms(_train)),
         Target(f"{_ALGORITHM}.__getstate__", _save),
         Target(f"{_ALGORITHM}.__setstate__", _restore, ("state",)),
         Target(f"{_ALGORITHM}.get_state", _save, ("components",), since=(2, 33)),

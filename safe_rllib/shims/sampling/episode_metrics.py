@@ -29,10 +29,10 @@ def carry_forward(metrics: Dict[str, Any], latest: Dict[str, Any]) -> None:
 
 
 def _log_result(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Any:
-    result, config, judge = kwargs["result"], algorithm.config, ledger_of(algorithm).judge
+    result, judge = kwargs["result"], ledger_of(algorithm).judge
     key = releases.episode_results_key()
     metrics = result.get(key, result)
-    if config.get("enable_env_runner_and_connector_v2", False) and config["input"] == "sampler":
+    if releases.logs_episodes_by_window(algorithm):
         metrics = result[key] = dict(result.get(key, {}))
         carry_forward(metrics, vars(algorithm).setdefault(_LATEST, {}))
     length = max((episode.length for episode in judge.open_episodes), default=0)

@@ -33,5 +33,6 @@ def _minibatches(wrapped: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
 SHIM = Shim(
     name="short_batches",
     summary="Trains a recurrent policy that has fewer rows than one minibatch.",
+    corrects=True,
     targets=(Target("ray.rllib.utils.sgd:minibatches", _minibatches, ("samples", "sgd_minibatch_size")),),
 )

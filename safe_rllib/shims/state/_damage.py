@@ -32,7 +32,7 @@ def find(folder: Folder, policy_ids: Optional[Collection[str]] = None) -> List[s
     listed: Dict[str, int] = {} if manifest is None else manifest["files"]
     # A file of another size may have been replaced on purpose, so it is read through.
     suspects = [
-        name for name in sizes if sizes[name] != listed.get(name) and (name in listed or _is_rllibs(name))
+        name for name in sizes if sizes[name] != listed.get(name) and (name in listed or is_rllibs(name))
     ]
     cut = [name for name in suspects if _is_needed(name, policy_ids) and not _is_whole(folder, name)]
     if cut:
@@ -82,7 +82,7 @@ def _outermost_missing(sizes: Dict[str, int], name: str) -> str:
     return f"{name}pkl" if name.endswith(".") else name
 
 
-def _is_rllibs(name: str) -> bool:
+def is_rllibs(name: str) -> bool:
     is_known = posixpath.basename(name).startswith((*_OWN_FILES, "state.", "module_state.", "policy_state."))
     return is_known and ("/" not in name or name.startswith(_OWN_FOLDERS)) and not name.startswith("state.")
 

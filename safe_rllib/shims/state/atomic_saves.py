@@ -8,13 +8,14 @@ Upstream: https://github.com/ray-project/ray/blob/master/rllib/utils/checkpoints
 
 import functools
 import os
+import shutil
 import tempfile
 from typing import Any
 
 from safe_rllib.core import releases
 from safe_rllib.core.errors import CheckpointError
-from safe_rllib.core.patcher import Args, Kwargs, Original, call, outermost_only
-from safe_rllib.core.shim import Shim, Target
+from safe_rllib.core.patcher import Args, Kwargs, Original, intercept_shared, outermost_only
+from safe_rllib.core.shim import Shim, Target, for_algorithms
 from safe_rllib.shims.state import _damage, _journal
 from safe_rllib.shims.state._folder import MANIFEST, Folder, folder_of
 
@@ -47,20 +48,23 @@ def _save(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Any:
     return saved.replace(stage.path, given, 1) if isinstance(saved, str) else saved
 
 
-def _save_component(wrapped: Original, component: Any, args: Args, kwargs: Kwargs) -> Any:
-    return (_save if releases.is_algorithm(component) else call)(wrapped, component, args, kwargs)
-
-
 def _save_in_place(save: Original, folder: Folder) -> Any:
     """Object stores cannot rename. There, a torn checkpoint is at least marked as one."""
     folder.filesystem.create_dir(folder.path, recursive=True)
-    foreign = folder.sizes().keys() - ((folder.manifest() or {}).get("files") or {}).keys()
+    listed = (folder.manifest() or {}).get("files") or {}
+    foreign = {name for name in folder.sizes() if name not in listed and not _damage.is_rllibs(name)}
     folder.write_manifest(None)
     saved = save()
     folder.write_manifest(
         {name: size for name, size in folder.sizes().items() if name not in {*foreign, MANIFEST}}
     )
     return saved
+
+
+def _make_folder(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Tune empties the folder of an iteration before it saves there a second time."""
+    with intercept_shared(shutil, "rmtree", lambda *_: None):
+        return wrapped(*args, **kwargs)
 
 
 def _with_absolute_path(wrapped: Original, _: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -79,7 +83,15 @@ SHIM = Shim(
     summary="Keeps the previous checkpoint loadable when a save fails or is killed; takes relative paths.",
     targets=(
         Target(f"{_ALGORITHM}.save_checkpoint", _save, ("checkpoint_dir",)),
-        Target(f"{_CHECKPOINTS}:Checkpointable.save_to_path", _save_component, ("path",), since=(2, 33)),
+        Target(
+            f"{_CHECKPOINTS}:Checkpointable.save_to_path", for_algorithms(_save), ("path",), since=(2, 33)
+        ),
+        Target(
+            "ray.tune.trainable.trainable:Trainable._create_checkpoint_dir",
+            for_algorithms(_make_folder),
+            since=(2, 1),
+            before=(2, 7),
+        ),
         Target(f"{_CHECKPOINTS}:get_checkpoint_info", _with_absolute_path, ("filesystem",), since=(2, 38)),
         *(
             Target(

@@ -10,8 +10,8 @@ from typing import Any, Optional
 
 from safe_rllib.core import releases
 from safe_rllib.core.errors import CheckpointError
-from safe_rllib.core.patcher import Args, Kwargs, Original, call, outermost_only
-from safe_rllib.core.shim import Shim, Target
+from safe_rllib.core.patcher import Args, Kwargs, Original, outermost_only
+from safe_rllib.core.shim import Shim, Target, for_algorithms
 from safe_rllib.shims.state import _damage, _journal
 from safe_rllib.shims.state._folder import Folder, folder_of
 
@@ -41,8 +41,6 @@ def _load(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _restore(wrapped: Original, trainable: Any, args: Args, kwargs: Kwargs) -> Any:
     """Tune sets its counters before it lets the algorithm see the checkpoint."""
-    if not releases.is_algorithm(trainable):
-        return call(wrapped, trainable, args, kwargs)
     counters = {name: vars(trainable).get(name) for name in releases.TUNE_COUNTERS}
     try:
         return wrapped(*args, **kwargs)
@@ -57,7 +55,7 @@ SHIM = Shim(
     name="damaged_checkpoints",
     summary="Refuses a checkpoint with a missing or truncated part, before the algorithm has changed.",
     targets=(
-        Target("ray.tune.trainable.trainable:Trainable.restore", _restore),
+        Target("ray.tune.trainable.trainable:Trainable.restore", for_algorithms(_restore)),
         Target(f"{_ALGORITHM}.load_checkpoint", _load),
         Target(f"{_ALGORITHM}.from_checkpoint", _load, since=(2, 1)),
         Target(f"{_ALGORITHM}.restore_from_path", _load, since=(2, 33)),

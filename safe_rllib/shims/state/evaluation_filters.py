@@ -56,5 +56,6 @@ def _evaluate(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> 
 SHIM = Shim(
     name="evaluation_filters",
     summary="Gives the local evaluation worker the observation filter that training has built up.",
+    corrects=True,
     targets=(Target("ray.rllib.algorithms.algorithm:Algorithm.evaluate", _evaluate),),
 )

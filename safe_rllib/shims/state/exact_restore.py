@@ -16,8 +16,8 @@ from typing import Any, Iterator, Optional
 
 from safe_rllib.core import callers, releases
 from safe_rllib.core.ledger import ledger_of
-from safe_rllib.core.patcher import Args, Kwargs, Original, call, outermost_only
-from safe_rllib.core.shim import Shim, Target
+from safe_rllib.core.patcher import Args, Kwargs, Original, outermost_only
+from safe_rllib.core.shim import Shim, Target, for_algorithms
 from safe_rllib.shims.state import _run_state
 from safe_rllib.shims.state._folder import FORMAT, Folder, check_format, folder_of
 from safe_rllib.shims.state._run_state import State
@@ -57,10 +57,6 @@ def _save(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Any:
                 {"format": FORMAT, "fingerprint": _fingerprint(folder), "state": state}, file
             )
     return saved
-
-
-def _save_component(wrapped: Original, component: Any, args: Args, kwargs: Kwargs) -> Any:
-    return (_save if releases.is_algorithm(component) else call)(wrapped, component, args, kwargs)
 
 
 def _read(folder: Optional[Folder]) -> "list[State]":
@@ -157,7 +153,9 @@ SHIM = Shim(
     targets=(
         Target(f"{_ALGORITHM}.__init__", _build),
         Target(f"{_ALGORITHM}.save_checkpoint", _save, ("checkpoint_dir",)),
-        Target("ray.rllib.utils.checkpoints:Checkpointable.save_to_path", _save_component, since=(2, 33)),
+        Target(
+            "ray.rllib.utils.checkpoints:Checkpointable.save_to_path", for_algorithms(_save), since=(2, 33)
+        ),
         Target(f"{_ALGORITHM}.load_checkpoint", _load),
         Target(f"{_ALGORITHM}.from_checkpoint", _load, since=(2, 1)),
         Target(f"{_ALGORITHM}.restore_from_path", _restore_from_path, since=(2, 33)),

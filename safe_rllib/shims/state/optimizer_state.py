@@ -2,7 +2,8 @@
 
 Symptom: after a restore, "beta1 as a Tensor is not supported for capturable=False and foreach=True", or a
 learning rate that is off in its eighth digit. On Ray 2.4, Adam starts from nothing, with no error.
-Cause: RLlib turns torch's hyperparameters into float32 tensors along with the moments.
+Cause: RLlib turns torch's hyperparameters into float32 tensors along with the moments. And the
+moments share their memory with the given state, which training then changes.
 Upstream: https://github.com/ray-project/ray/issues/62173
 """
 
@@ -42,7 +43,7 @@ def _set_torch_learner(wrapped: Original, learner: Any, args: Args, kwargs: Kwar
     wrapped(*args, **kwargs)
     for name, state in first_argument(args, kwargs).items():
         if name in learner._named_optimizers:
-            _mend([learner._named_optimizers[name]], [state if "param_groups" in state else state["state"]])
+            _mend([learner._named_optimizers[name]], [state["state"]])
 
 
 _POLICY = "ray.rllib.policy"
@@ -50,14 +51,12 @@ _LEARNER = "ray.rllib.core.learner.torch.torch_learner:TorchLearner"
 
 SHIM = Shim(
     name="optimizer_state",
-    summary="Restores a torch optimizer's hyperparameters with their types.",
+    summary="Restores a torch optimizer's hyperparameters with their types, and its moments as copies.",
     targets=(
         Target(f"{_POLICY}.torch_policy:TorchPolicy.set_state", _set_torch_policy, ("state",), needs="torch"),
         Target(
             f"{_POLICY}.torch_policy_v2:TorchPolicyV2.set_state", _set_torch_policy, ("state",), needs="torch"
         ),
-        Target(f"{_LEARNER}.set_optimizer_weights", _set_torch_learner, (), (2, 5), (2, 6), "torch"),
-        Target(f"{_LEARNER}.set_optimizer_state", _set_torch_learner, (), (2, 6), (2, 33), "torch"),
-        Target(f"{_LEARNER}._set_optimizer_state", _set_torch_learner, since=(2, 33), needs="torch"),
+        Target(f"{_LEARNER}._set_optimizer_state", _set_torch_learner, since=(2, 41), needs="torch"),
     ),
 )

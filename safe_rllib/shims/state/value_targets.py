@@ -63,7 +63,7 @@ def _estimate_in_learner(wrapped: Original, learner: Any, args: Args, kwargs: Kw
 def _build(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> None:
     wrapped(*args, **kwargs)
     if (
-        algorithm.config.get("enable_env_runner_and_connector_v2")
+        releases.uses_runners(algorithm)
         and "use_gae" in algorithm.config
         and not releases.is_asynchronous(algorithm)
     ):
@@ -77,8 +77,9 @@ def _build(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Non
 SHIM = Shim(
     name="value_targets",
     summary="Corrects the new stack's value targets at time limits, fragment ends and terminations.",
+    corrects=True,
     targets=(
-        Target("ray.rllib.algorithms.algorithm:Algorithm.__init__", _build, since=(2, 21), before=(2, 56)),
+        Target("ray.rllib.algorithms.algorithm:Algorithm.__init__", _build, since=(2, 10), before=(2, 56)),
         Target(
             "ray.rllib.algorithms.ppo.ppo_learner:PPOLearner._compute_gae_from_episodes",
             _estimate_in_learner,

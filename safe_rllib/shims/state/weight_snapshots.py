@@ -23,6 +23,7 @@ def _get_weights(wrapped: Original, policy: Any, args: Args, kwargs: Kwargs) -> 
 SHIM = Shim(
     name="weight_snapshots",
     summary="Makes get_weights() of a torch policy return a copy, which does not go on training.",
+    corrects=True,
     targets=(
         Target("ray.rllib.policy.torch_policy:TorchPolicy.get_weights", _get_weights, needs="torch"),
         Target("ray.rllib.policy.torch_policy_v2:TorchPolicyV2.get_weights", _get_weights, needs="torch"),

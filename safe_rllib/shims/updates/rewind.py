@@ -11,7 +11,7 @@ from safe_rllib.core import releases, remote
 from safe_rllib.core.errors import StallError
 from safe_rllib.core.ledger import ledger_of
 from safe_rllib.core.patcher import Args, Kwargs, Original
-from safe_rllib.core.shim import Shim, Target
+from safe_rllib.core.shim import Shim, Target, for_algorithms
 from safe_rllib.shims.updates import _snapshots
 
 logger = logging.getLogger("safe_rllib")
@@ -23,7 +23,7 @@ _SLOWDOWN = 10
 
 
 def _train(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Any:
-    if not releases.is_algorithm(algorithm) or ledger_of(algorithm).options.on_divergence != "rewind":
+    if ledger_of(algorithm).options.on_divergence != "rewind":
         return wrapped(*args, **kwargs)
     judge = ledger_of(algorithm).judge
     judge.counters.setdefault("rewinds", 0)
@@ -82,7 +82,7 @@ SHIM = Shim(
     name="rewind",
     summary="With on_divergence='rewind', goes back to earlier weights and lowers the learning rate.",
     targets=(
-        Target("ray.tune.trainable.trainable:Trainable.train", _train),
+        Target("ray.tune.trainable.trainable:Trainable.train", for_algorithms(_train)),
         Target("ray.rllib.algorithms.algorithm:Algorithm.__setstate__", _load_checkpoint),
         Target("ray.rllib.algorithms.algorithm:Algorithm.set_state", _load_checkpoint, since=(2, 33)),
     ),
