@@ -9,8 +9,8 @@ import itertools
 import sys
 import tempfile
 
+import harness
 import ray
-import training
 from checks import seconds
 
 if __name__ == "__main__":
@@ -23,19 +23,19 @@ if __name__ == "__main__":
         "minibatch": 32,
         "epochs": 1,
     }
-    training.switch("guarded")
-    algorithm = training.build("PPO", stack, "torch", settings, {"fcnet_hiddens": [width] * 2})
+    harness.switch("guarded")
+    algorithm = harness.build("PPO", stack, "torch", settings, {"fcnet_hiddens": [width] * 2})
     algorithm.train()
-    times = {(action, run): [] for action in ("save", "restore") for run in training.RUNS}
+    times = {(action, run): [] for action in ("save", "restore") for run in harness.RUNS}
     gc.freeze()
     with tempfile.TemporaryDirectory() as folder:
-        for order in itertools.islice(itertools.cycle(itertools.permutations(training.RUNS)), rounds + 1):
+        for order in itertools.islice(harness.rounds(), rounds + 1):
             for run, action in itertools.product(order, ("save", "restore")):
-                training.switch(run)
+                harness.switch(run)
                 times[action, run].append(seconds(lambda: getattr(algorithm, action)(f"{folder}/{run}"), 1))  # noqa: B023
     for action in ("save", "restore"):
-        stock, control, guarded = (times[action, run][1:] for run in training.RUNS)
+        stock, control, guarded = (times[action, run][1:] for run in harness.RUNS)
         print(
             f"{action}, {stack} stack, width {width}: {1000 * min(stock):.0f} ms, "
-            f"guarded {training.describe(guarded, stock)}, control {training.describe(control, stock)}"
+            f"guarded {harness.describe(guarded, stock)}, control {harness.describe(control, stock)}"
         )

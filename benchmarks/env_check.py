@@ -9,9 +9,9 @@ import itertools
 from types import SimpleNamespace
 
 import gymnasium
+import harness
 import numpy as np
 import ray
-import training
 from checks import report, seconds
 from ray.rllib.algorithms.ppo import PPOConfig
 from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan
@@ -52,15 +52,15 @@ def sampling(stack: str, envs: int, rounds: int = 120) -> None:
         "rollout_fragment_length": max(4, 50 // envs),
         "train_batch_size": 4096,
     }
-    [worker] = releases.local_workers(training.build("PPO", stack, "torch", settings))
-    times = {run: [] for run in training.RUNS}
+    [worker] = releases.local_workers(harness.build("PPO", stack, "torch", settings))
+    times = {run: [] for run in harness.RUNS}
     gc.freeze()
-    for order in itertools.islice(itertools.cycle(itertools.permutations(training.RUNS)), rounds):
+    for order in itertools.islice(harness.rounds(), rounds):
         for run in order:
-            training.switch(run)
+            harness.switch(run)
             worker.sample()
             times[run].append(seconds(worker.sample, 1))
-    guarded, control = (training.describe(times[run], times["stock"]) for run in ("guarded", "control"))
+    guarded, control = (harness.describe(times[run], times["stock"]) for run in ("guarded", "control"))
     print(f"Sampling CartPole, {stack} stack, {envs} envs: guarded {guarded}, control {control}")
 
 

@@ -1,7 +1,7 @@
 """Usage: python benchmarks/memory.py [ITERATIONS]
 
 Follows the memory that safe_rllib's own lines have allocated and not freed, over a run in which every
-fourth iteration has a NaN reward: caught at the env on the old stack, and at the update on the new.
+twentieth iteration has a NaN reward: caught at the env on the old stack, and at the update on the new.
 Python's `tracemalloc` does the counting.
 """
 
@@ -35,8 +35,8 @@ def main(iterations: int) -> None:
                 "fault": lambda env, obs, reward: (obs, math.nan if env.total_steps % 400 == 5 else reward)
             },
             workers=0,
-            train_batch_size=100,
-            minibatch=50,
+            train_batch_size=20,
+            minibatch=20,
             epochs=1,
         )
         algorithm, sizes = PPO(safe_rllib.safe_config(config, disable=["env_values"] * new_stack)), []
@@ -50,4 +50,4 @@ def main(iterations: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 400)
+    main(int(sys.argv[1]) if sys.argv[1:] else 2000)

@@ -10,9 +10,9 @@ import logging
 import sys
 import time
 
+import harness
 import numpy as np
 import ray
-import training
 from checks import seconds
 from ray.rllib.models.tf.fcnet import FullyConnectedNetwork as KerasNetwork
 from ray.rllib.models.torch.fcnet import FullyConnectedNetwork as TorchNetwork
@@ -41,18 +41,18 @@ class Custom(TorchNetwork):
 
 def build(framework: str, workers: int = 0):
     model = {**ray.rllib.models.MODEL_DEFAULTS, "custom_model": Custom if framework == "torch" else Timed}
-    return training.build("PPO", "old", framework, {"workers": workers, "model": model})
+    return harness.build("PPO", "old", framework, {"workers": workers, "model": model})
 
 
 def builds(framework: str, workers: int, rounds: int) -> None:
-    times, built = {run: [] for run in training.RUNS}, [build(framework)]
-    for order in itertools.islice(itertools.cycle(itertools.permutations(training.RUNS)), rounds):
+    times, built = {run: [] for run in harness.RUNS}, [build(framework)]
+    for order in itertools.islice(harness.rounds(), rounds):
         for run in order:
             built.pop().stop()
-            training.switch(run)
+            harness.switch(run)
             gc.collect()
             times[run].append(seconds(lambda: built.append(build(framework, workers)), 1))
-    guarded, control = (training.describe(times[run], times["stock"]) for run in ("guarded", "control"))
+    guarded, control = (harness.describe(times[run], times["stock"]) for run in ("guarded", "control"))
     print(f"Build, {framework}, {workers} workers: guarded {guarded}, control {control}")
 
 
@@ -67,7 +67,7 @@ def calls(rows: int, is_frozen: bool) -> None:
     model({"obs": batch})
     stock = np.median([seconds(lambda: network.predict(batch, verbose=0), 1) for _ in range(20)])
     redirected, control = (
-        training.describe(times[name], times["direct"]) for name in ("redirected", "control")
+        harness.describe(times[name], times["direct"]) for name in ("redirected", "control")
     )
     print(
         f"predict, {rows} rows{', frozen' * is_frozen}: {redirected} of a direct call, control {control}; "

@@ -1,92 +1,111 @@
-"""Usage: python benchmarks/training.py ALGORITHM {old,new} [OPTION ...]
+"""Usage: python benchmarks/training.py WORKLOAD [--seconds N]
 
-Times whole training iterations on CartPole, guarded against stock, with a second stock run as the control.
-The three algorithms have one seed and take turns, in an order that rotates. A ratio is the median over
-the rounds, with the 95% interval of that median.
+Times whole training iterations, guarded against stock, with a second stock run as the control. The three
+algorithms have one seed and take turns, in an order that rotates. After the given time, they go on until
+the control is within 1%, for up to twice as long again.
 """
 
 import argparse
-import ast
 import gc
-import itertools
 import logging
 import statistics
 import sys
+import tempfile
+import threading
 import time
-from typing import Any, Dict, List
+from typing import Any, Callable, Dict, List
 
-import numpy as np
+import harness
 import ray
-from ray.rllib.algorithms.registry import ALGORITHMS
+from harness import RUNS
+from ray import tune
 from ray.rllib.utils.framework import try_import_tf
+from ray.util.queue import Queue
+from workloads import WORKLOADS, Workload
 
-import safe_rllib
-from safe_rllib.demo import toy
-
-RUNS = ("stock", "control", "guarded")
-
-
-def switch(run: str) -> None:
-    """Installing the shims empties the processor's caches, so every run does it. Stock then uninstalls."""
-    safe_rllib.uninstall()
-    safe_rllib.safe_config()
-    if run != "guarded":
-        safe_rllib.uninstall()
+Turn = Callable[[str], float]  # Trains one iteration of a run, and returns its seconds.
 
 
-def build(name: str, stack: str, framework: str, settings: Dict[str, Any], model: Any = None) -> Any:
-    algorithm_class = ALGORITHMS[name]()[0]
-    module = __import__(algorithm_class.__module__, fromlist=["_"])
-    config = getattr(module, f"{algorithm_class.__name__}Config")()
-    config.framework(framework.replace("-traced", ""), eager_tracing=framework.endswith("traced"))
-    common = {"env": "Pendulum-v1" if name == "SAC" else "CartPole-v1", "seed": 0, "num_gpus": 0}
-    common.update(min_time_s_per_iteration=0, log_level="ERROR", worker_cpus=0)
-    toy.configure(config, new_stack=stack == "new", **{**common, **settings})
-    if model:
-        config.rl_module(model_config=model) if stack == "new" else config.model.update(model)
-    return algorithm_class(config if toy.RAY >= (2, 2) else config.to_dict())
+def timed(run: str, train: Callable[[], Dict[str, Any]]) -> Any:
+    harness.switch(run)
+    gc.collect()
+    start = time.perf_counter()
+    result = train()
+    seconds = time.perf_counter() - start
+    assert ("safe_rllib" in result) == (run == "guarded")
+    return seconds, result
 
 
-def describe(times: List[float], stock: List[float]) -> str:
-    ratios = np.divide(times, stock)
-    medians = np.median(np.random.default_rng(0).choice(ratios, (2000, len(ratios))), axis=1)
-    return "{:.3f} ({:.3f} to {:.3f})".format(np.median(ratios), *np.percentile(medians, [2.5, 97.5]))
+def in_this_process(job: Workload) -> Turn:
+    algorithms = {}
+    for run in RUNS:
+        harness.switch(run)
+        algorithms[run] = harness.build(job.algorithm, job.stack, job.framework, job.settings, job.model)
+    gc.freeze()
+    return lambda run: timed(run, algorithms[run].train)[0]
+
+
+def under_tune(job: Workload) -> Turn:
+    """Each run is a trial, which waits for its turn. The time is that of `train()` in the trial's process."""
+    config = harness.configure(job.algorithm, job.stack, job.framework, job.settings, job.model)
+    turns, answers = {run: Queue() for run in RUNS}, Queue()
+
+    class Trial(config.algo_class):
+        def __init__(self, config: Dict[str, Any], **keywords: Any) -> None:
+            self.run = config["env_config"].pop("run")
+            harness.switch(self.run)
+            super().__init__(config, **keywords)
+            gc.freeze()
+
+        def train(self) -> Any:
+            turns[self.run].get()
+            seconds, result = timed(self.run, super().train)
+            answers.put(seconds)
+            return result
+
+    def turn(run: str) -> float:
+        time.sleep(0.05)  # Tune is still logging the last result.
+        turns[run].put(None)
+        return answers.get(timeout=300)
+
+    space = {**config.to_dict(), "env_config": {"run": tune.grid_search(list(RUNS))}}
+    keywords = {"config": space, "verbose": 0, "storage_path": tempfile.mkdtemp()}
+    threading.Thread(target=tune.run, args=[Trial], kwargs=keywords, daemon=True).start()
+    return turn
+
+
+def compare(turn: Turn, seconds: float) -> Dict[str, List[float]]:
+    for run in RUNS * 2:  # Tracing, and filling a replay buffer.
+        turn(run)
+    times, start = {run: [] for run in RUNS}, time.monotonic()
+    for count, order in enumerate(harness.rounds(), start=1):
+        for run in order:
+            times[run].append(turn(run))
+        print(*(f"{run} {times[run][-1]:.3f} s" for run in RUNS), sep=", ", file=sys.stderr)
+        is_steady = (
+            abs(statistics.median(map(float.__truediv__, times["control"], times["stock"])) - 1) <= 0.01
+        )
+        if count % 6 == 0 and time.monotonic() - start > seconds * (1 if is_steady else 3):
+            break
+    return times
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("algorithm")
-    parser.add_argument("stack", choices=["old", "new"])
-    parser.add_argument("--framework", default="torch", choices=["torch", "tf", "tf2", "tf2-traced"])
-    parser.add_argument("--rounds", type=int, default=18)
-    parser.add_argument("--set", nargs="*", default=[], help="changes to the default config")
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--seconds", type=float, default=60)
     arguments = parser.parse_args()
-    settings = {pair.partition("=")[0]: ast.literal_eval(pair.partition("=")[2]) for pair in arguments.set}
-
-    if arguments.framework.startswith("tf2"):
+    job = WORKLOADS[arguments.workload]
+    if job.framework.startswith("tf2"):
         try_import_tf()[0].enable_eager_execution()
-    ray.init(address="local", include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
-    algorithms, times = {}, {run: [] for run in RUNS}
-    for run in RUNS:
-        switch(run)
-        algorithms[run] = build(arguments.algorithm, arguments.stack, arguments.framework, settings)
-        for _ in range(2):  # Tracing, and filling a replay buffer.
-            algorithms[run].train()
-    gc.freeze()
-    for order in itertools.islice(itertools.cycle(itertools.permutations(RUNS)), arguments.rounds):
-        for run in order:
-            switch(run)
-            gc.collect()
-            start = time.perf_counter()
-            result = algorithms[run].train()
-            times[run].append(time.perf_counter() - start)
-            assert ("safe_rllib" in result) == (run == "guarded")
-        print(*(f"{run} {times[run][-1]:.3f} s" for run in RUNS), sep=", ", file=sys.stderr)
+    ray.init(
+        address="local", num_cpus=4, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR
+    )
+    times = compare((under_tune if job.is_tuned else in_this_process)(job), arguments.seconds)
+    stock = times["stock"]
     print(
-        f"Ray {ray.__version__} {arguments.algorithm} {arguments.stack} {arguments.framework} {settings}: "
-        f"{statistics.median(times['stock']):.2f} s an iteration, "
-        f"guarded {describe(times['guarded'], times['stock'])}, "
-        f"control {describe(times['control'], times['stock'])}"
+        f"| `{arguments.workload}` | {ray.__version__} | {len(stock)} x {statistics.median(stock):.2f} s "
+        f"| {harness.describe(times['guarded'], stock)} | {harness.ratio(times['control'], stock)[0]:.3f} |"
     )
 
 

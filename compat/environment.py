@@ -54,8 +54,8 @@ def created(cell: Cell, wheel: Path) -> Iterator[Environment]:
     with tempfile.TemporaryDirectory() as folder:
         environment = Environment(Path(folder))
         _call("uv", "venv", "--python", cell.python, folder)
-        environment.install(*ray, "pyarrow", "setuptools", *cell.packages)  # Some releases omit these two.
-        working = environment.install(f"torch=={cell.torch}")
+        environment.install(*ray, "pyarrow", *cell.packages)  # Some releases need it, and do not say so.
+        working = environment.install(f"torch=={cell.torch}", "setuptools<81")  # Ray needs `pkg_resources`.
         changed = working.items() - environment.install(wheel).items()
         if changed:
             raise Failure(f"Installing safe_rllib replaced {sorted(changed)}.")

@@ -128,3 +128,65 @@ CELLS = (
         ),
     ),
 )
+
+# Scripts in `ray/rllib/examples`, with their arguments.
+EXAMPLES = {
+    "2.0.1": (
+        *(
+            f"{name}.py --stop-iters=1 --framework={framework}"
+            for name, framework in {
+                "action_masking": "torch",
+                "autoregressive_action_dist": "torch",
+                "batch_norm_model": "tf",
+                "centralized_critic": "torch",
+                "custom_env": "tf",
+                "custom_metrics_and_callbacks": "torch",
+                "custom_rnn_model": "tf",
+                "custom_vector_env": "torch",
+                "hierarchical_training": "torch",
+                "multi_agent_custom_policy": "torch",
+                "nested_action_spaces": "tf2",
+                "parametric_actions_cartpole": "torch",
+            }.items()
+        ),
+        "custom_observation_filters.py --stop-iters=1",
+        "custom_torch_policy.py --stop-iters=1",
+    ),
+    "2.61.0": (
+        *(
+            f"{name}.py --stop-iters=1 --num-env-runners=0"
+            for name in (
+                "algorithms/vpg_custom_algorithm",
+                "connectors/flatten_observations_dict_space",
+                "connectors/mean_std_filtering",
+                "connectors/prev_actions_prev_rewards",
+                "envs/custom_gym_env",
+                "learners/ppo_with_custom_loss_fn",
+                "learners/separate_vf_lr_and_optimizer",
+                "rl_modules/action_masking_rl_module",
+                "rl_modules/custom_lstm_rl_module",
+            )
+        ),
+        *(
+            f"{name}.py --stop-iters=1 --num-env-runners=1 --num-agents=2"
+            for name in (
+                "envs/agents_act_in_sequence",
+                "multi_agent/custom_heuristic_policy",
+                "multi_agent/different_spaces_for_agents",
+                "multi_agent/shared_encoder_cartpole",
+                "multi_agent/two_step_game_with_grouped_agents",
+            )
+        ),
+    ),
+}
+
+# Files in `ray/rllib` of Ray 2.0.1.
+UPSTREAM_TESTS = (
+    *(f"tests/test_{name}.py" for name in ("algorithm_imports", "catalog", "execution", "filters", "local")),
+    *(f"tests/test_{name}.py" for name in ("lstm", "multi_agent_env", "nested_observation_spaces")),
+    *(f"tests/test_{name}.py" for name in ("reproducibility", "timesteps", "vector_env")),
+    "tests/test_checkpoint_restore.py -k 'ppo or dqn'",
+    *(f"utils/tests/test_{name}.py" for name in ("check_env", "errors", "serialization")),
+    "utils/replay_buffers/tests/test_multi_agent_prioritized_replay_buffer.py",
+    "utils/replay_buffers/tests/test_prioritized_replay_buffer_replay_buffer_api.py",
+)

@@ -46,7 +46,7 @@ def main() -> int:
     if not set(arguments.cells) <= set(cells):
         parser.error(f"choose cells from {', '.join(cells)}")
     if arguments.list:
-        print(json.dumps(list(cells)))
+        print(json.dumps(arguments.cells or list(cells)))
         return 0
 
     with built_wheel() as wheel, ThreadPoolExecutor(arguments.jobs) as pool:

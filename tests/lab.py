@@ -69,7 +69,7 @@ class TwoChasers(make_multi_agent(Chase)):
 
     def __init__(self, env_config):
         super().__init__({"num_agents": 2})
-        (self.envs if RAY >= (2, 4) else self.agents)[1].env_config = env_config
+        (self.envs if RAY >= (2, 3) else self.agents)[1].env_config = env_config
 
 
 class BadRewards:
@@ -125,6 +125,8 @@ def config(name="PPO", stack="old", fault=None, model=None, disable=(), **settin
         common.update(_replay_settings(result, name, new))
     if name in ("APPO", "IMPALA"):  # Their learner threads are asynchronous.
         common.update(min_time_s_per_iteration=0.3, learner_queue_timeout=3)
+        common.update({"create_env_on_local_worker": True} if RAY < (2, 5) else {})  # Or it samples nothing.
+        common.update({"_validate_config": False} if (2, 41) <= RAY < (2, 43) else {})  # For a local Learner.
     toy.configure(result, new_stack=new, **{**common, **_SETTINGS.get(name, {}), **settings})
     if isinstance(fault, BadRewards):
         unguarded_env(result, *disable)

@@ -1,5 +1,8 @@
 """Checkpoints pass both ways between stock RLlib and the library."""
 
+import contextlib
+import pickle
+
 import numpy as np
 import pytest
 
@@ -24,6 +27,21 @@ def test_stock_checkpoint_loads_with_the_library(build, tmp_path, stack):
     guarded.restore(checkpoint)
     assert np.array_equal(lab.weights(guarded), lab.weights(stock))
     assert lab.skipped(guarded.train()) == 0
+
+
+@lab.proves("module_weights")
+@lab.since(2, 8)
+@pytest.mark.torch_only
+def test_learners_weights_load_with_a_torch_that_is_newer_than_ray(build, tmp_path):
+    pytest.importorskip("torch", minversion="2.6")
+    original, fresh = (build(lab.config(stack="new", seed=seed)) for seed in (0, 1))
+    checkpoint = lab.save(original, tmp_path)
+    fault = pytest.raises(pickle.UnpicklingError, match="Weights only load failed")
+    with fault if lab.has_fault("module_weights") else contextlib.nullcontext():
+        fresh.restore(checkpoint)
+    safe_config()
+    fresh.restore(checkpoint)
+    assert np.array_equal(lab.weights(fresh), lab.weights(original))
 
 
 @lab.proves("supervision")

@@ -97,10 +97,11 @@ def test_actions_arrive_in_a_range_that_does_not_start_at_zero(build, stack, war
     assert sum("shifted to the env's start" in message for message in warnings()) == 1
 
 
-class Reusing(Native):
-    def look(self):
-        self.buffer = vars(self).get("buffer", np.zeros(1, np.float32))
-        self.buffer[0] = self.steps / 8
+class Reusing(lab.Chase):
+    def _jump(self):
+        super()._jump()
+        self.buffer = vars(self).get("buffer", np.zeros(2, np.float32))
+        self.buffer[0] = self.episode_steps / 8
         return self.buffer
 
 
@@ -167,7 +168,9 @@ BOX_2D = gymnasium.spaces.Box(0, 1, (2, 3))
     ],
 )
 def test_observations_with_no_default_encoder_train_on_the_new_stack(build, space, tmp_path):
-    with pytest.raises((ValueError, AttributeError), match=r"No default encoder|encoder_config"):
+    with pytest.raises(
+        (ValueError, AttributeError), match=r"No default encoder|encoder_config|RLModuleConfig"
+    ):
         build(lab.with_runners(config("new", observing(space))))
     safe_config()
     algorithm = build(lab.with_runners(config("new", observing(space))))

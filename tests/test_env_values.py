@@ -1,6 +1,5 @@
 """NaN and infinity from the env, and NaN from the model."""
 
-import contextlib
 import math
 
 import numpy as np
@@ -173,8 +172,8 @@ def test_multi_agent_env(build, warnings, stack):
 def test_early_env_runners(build, warnings, is_multi_agent):
     config = lab.config(stack="new", fault=at_step(14, reward=math.nan))
     lab.with_runners(lab.two_policies(config) if is_multi_agent else config)
-    with contextlib.suppress(ValueError):  # "Expected parameter loc"
-        assert math.isnan(mean_return(build(config).train()))
+    [runner] = lab.releases.local_workers(build(config))
+    assert any(math.isnan(episode.get_return()) for episode in runner.sample(num_timesteps=100))
     result = build(safe_config(config)).train()
     assert (bad_steps(result), lab.skipped(result)) == (1, 0)
     assert math.isfinite(mean_return(result))

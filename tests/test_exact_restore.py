@@ -150,7 +150,7 @@ def test_optimizer_goes_back_to_one_state_twice(build, stack):
         return described()
 
     saved = described()
-    assert (after_going_back() != saved) == (stack == "old" or lab.RAY >= (2, 41))
+    assert after_going_back() != saved
     safe_config()
     assert after_going_back() == saved
 

@@ -23,12 +23,13 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 @lab.proves("imports")
 def test_names_that_only_moved_resolve():
-    with pytest.raises(ImportError):
-        importlib.import_module("ray.rllib.agents.ppo")
+    with pytest.raises((ImportError, DeprecationWarning, ValueError)):
+        importlib.import_module("ray.rllib.agents.dqn")
         importlib.import_module("ray.rllib.callbacks.callbacks")
     safe_config()
     from ray.rllib.agents import ppo
     from ray.rllib.agents.callbacks import DefaultCallbacks as OldCallbacks
+    from ray.rllib.agents.dqn import DQNTrainer
     from ray.rllib.agents.ppo import DEFAULT_CONFIG, APPOTrainer, PPOTrainer
     from ray.rllib.agents.trainer import Trainer
     from ray.rllib.algorithms.impala import IMPALAConfig, ImpalaConfig
@@ -37,7 +38,7 @@ def test_names_that_only_moved_resolve():
     from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, EPISODE_RETURN_MEAN
 
     assert (PPOTrainer, ppo.PPOTrainer, APPOTrainer, IMPALAConfig) == (PPO, PPO, APPO, ImpalaConfig)
-    assert issubclass(PPO, Trainer)
+    assert issubclass(PPO, Trainer) and DQNTrainer is lab.algorithm_class("DQN")
     assert OldCallbacks is RLlibCallback is DefaultCallbacks
     assert "Episode" in Episode.__name__
     assert ENV_RUNNER_RESULTS.startswith("env_runner") and EPISODE_RETURN_MEAN == "episode_return_mean"

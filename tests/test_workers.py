@@ -20,7 +20,7 @@ slow = pytest.mark.slow
 
 
 def remote(name="PPO", stack="old", **settings):
-    restarts = {"restart_workers": True, "restart_delay": 0, "workers": 1}
+    restarts = {"restart_workers": True, "workers": 1, **({"restart_delay": 0} if lab.RAY >= (2, 4) else {})}
     return lab.config(name, stack, **{**restarts, **settings})
 
 

@@ -1,6 +1,6 @@
 """The names that Ray has moved or removed, for the shim `imports`."""
 
-from typing import Any, Dict
+from typing import Any, Dict, Tuple
 
 from safe_rllib.core.releases import Release
 
@@ -43,6 +43,16 @@ MOVES = (
 
 # Classes that are still there, but raise when they are used.
 STUBS: Dict[Release, Dict[str, str]] = {(2, 0): {}, (2, 21): {_WORKER_SET: _ENV_RUNNER_GROUP}}
+
+# Modules of `ray.rllib.agents` that are still there, but raise when they are imported.
+DEAD_MODULES: Dict[Release, Tuple[str, ...]] = {
+    (2, 0): (),
+    (2, 1): (
+        *("a3c", "alpha_star", "ars", "bandit", "callbacks", "cql", "ddpg", "dqn", "dreamer", "es", "impala"),
+        *("maddpg", "maml", "marwil", "mbmpo", "mock", "pg", "qmix", "sac", "slateq", "trainer_config"),
+    ),
+    (2, 4): (),
+}
 
 CONSTANTS: Dict[str, Any] = {
     "ray.rllib.utils.metrics.ENV_RUNNER_RESULTS": "env_runners",

@@ -21,7 +21,7 @@ from safe_rllib.core import releases
 from safe_rllib.core.errors import RemovedError
 from safe_rllib.core.patcher import replace
 from safe_rllib.core.shim import Shim
-from safe_rllib.shims.api._moves import AGENTS, ALGORITHMS, CONSTANTS, MOVES, REMOVED, STUBS
+from safe_rllib.shims.api._moves import AGENTS, ALGORITHMS, CONSTANTS, DEAD_MODULES, MOVES, REMOVED, STUBS
 from safe_rllib.shims.api._spelling import this_ray
 
 _LISTED = [path for paths in MOVES for path in paths] + list(CONSTANTS)
@@ -100,6 +100,16 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 getattr(sys.modules.get(parent), "__dict__", {}).pop(child, None)
 
 
+class _DeadFinder(_Finder):
+    """Comes first, to stand in for modules that exist only to raise."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Optional[ModuleSpec]:
+        package, _, last = name.rpartition(".")
+        return (
+            super().find_spec(name) if package == AGENTS and last in releases.current(DEAD_MODULES) else None
+        )
+
+
 def _add_names(patches: contextlib.ExitStack) -> None:
     for name in sorted(_MODULES):
         module = None if name.startswith(AGENTS) else _real_module(name)
@@ -109,9 +119,9 @@ def _add_names(patches: contextlib.ExitStack) -> None:
     for path, successor in releases.current(STUBS).items():
         owner, _, name = path.rpartition(".")
         patches.callback(replace(importlib.import_module(owner), name, _real(successor)))
-    finder = _Finder()
-    sys.meta_path.append(finder)
-    patches.callback(finder.forget)
+    for place, finder in ((len(sys.meta_path), _Finder()), (0, _DeadFinder())):
+        sys.meta_path.insert(place, finder)
+        patches.callback(finder.forget)
 
 
 SHIM = Shim(

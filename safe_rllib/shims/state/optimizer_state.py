@@ -43,7 +43,7 @@ def _set_torch_learner(wrapped: Original, learner: Any, args: Args, kwargs: Kwar
     wrapped(*args, **kwargs)
     for name, state in first_argument(args, kwargs).items():
         if name in learner._named_optimizers:
-            _mend([learner._named_optimizers[name]], [state["state"]])
+            _mend([learner._named_optimizers[name]], [state if "param_groups" in state else state["state"]])
 
 
 _POLICY = "ray.rllib.policy"
@@ -57,6 +57,8 @@ SHIM = Shim(
         Target(
             f"{_POLICY}.torch_policy_v2:TorchPolicyV2.set_state", _set_torch_policy, ("state",), needs="torch"
         ),
-        Target(f"{_LEARNER}._set_optimizer_state", _set_torch_learner, since=(2, 41), needs="torch"),
+        Target(f"{_LEARNER}.set_optimizer_weights", _set_torch_learner, (), (2, 5), (2, 6), "torch"),
+        Target(f"{_LEARNER}.set_optimizer_state", _set_torch_learner, (), (2, 6), (2, 33), "torch"),
+        Target(f"{_LEARNER}._set_optimizer_state", _set_torch_learner, since=(2, 33), needs="torch"),
     ),
 )

@@ -123,10 +123,12 @@ def _mean_results(wrapped: Original, _: None, args: Args, kwargs: Kwargs) -> Any
 
 def _impala_results(wrapped: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
     """As `_mean_results`, except for the two step counts, which the original sums."""
+    from ray.rllib.utils.metrics import ALL_MODULES
+
     results, totals = kwargs["results"], ("num_agent_steps_trained", "num_env_steps_trained")
     merged = merge(results, lambda _, values: np.mean(_pooled(values)))
-    counts = [{"__all__": {key: result["__all__"][key] for key in totals}} for result in results]
-    merged["__all__"].update(wrapped(counts)["__all__"])
+    counts = [{ALL_MODULES: {key: result[ALL_MODULES][key] for key in totals}} for result in results]
+    merged[ALL_MODULES].update(wrapped(counts)[ALL_MODULES])
     return merged
 
 
