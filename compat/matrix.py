@@ -80,7 +80,7 @@ KERAS_2_AND_3 = (
 # Python, torch and TensorFlow, by the first release that is tested with them.
 _TOOLS = {
     (2, 0): ("3.8", "1.12.1", ("tensorflow-cpu==2.10.0", "tensorflow-probability==0.18.0", "pygame")),
-    (2, 2): ("3.10", "1.12.1", ("tensorflow-cpu==2.11.0", "tensorflow-probability==0.19.0", "pygame")),
+    (2, 3): ("3.10", "1.12.1", ("tensorflow-cpu==2.11.0", "tensorflow-probability==0.19.0")),
     (2, 8): ("3.11", "2.13.0", ("tensorflow-cpu==2.15.0", "tensorflow-probability==0.23.0")),
     (2, 47): ("3.11", "2.13.0", ("tensorflow==2.19.0", "tf-keras==2.19.0")),
 }

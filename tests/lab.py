@@ -18,7 +18,7 @@ from ray.rllib.env.multi_agent_env import make_multi_agent
 from ray.rllib.policy.policy import PolicySpec
 from ray.rllib.utils.framework import try_import_tf
 
-from safe_rllib.core import carrier, releases
+from safe_rllib.core import carrier, learners, releases
 from safe_rllib.demo import toy
 from safe_rllib.demo.toy import RAY, Chase, gym
 from safe_rllib.shims import SHIMS
@@ -211,8 +211,8 @@ def two_policies(config):
 
 def trainer(algorithm, policy_id="default_policy"):
     """The local Learner, or else the policy."""
-    learners = releases.local_learners(algorithm)
-    return learners[0] if learners else algorithm.get_policy(policy_id)
+    local = releases.local_learners(algorithm)
+    return local[0] if local else algorithm.get_policy(policy_id)
 
 
 def network(algorithm, policy_id="default_policy"):
@@ -236,7 +236,7 @@ def weights(algorithm, policy_id="default_policy"):
 
 def optimizers(algorithm):
     owner, is_learner = trainer(algorithm), bool(releases.local_learners(algorithm))
-    return tree.flatten(releases.module_optimizers(owner)) if is_learner else owner._optimizers
+    return tree.flatten(learners.module_optimizers(owner)) if is_learner else owner._optimizers
 
 
 def optimizer_state(algorithm):

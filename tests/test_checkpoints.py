@@ -39,7 +39,7 @@ def test_learners_weights_load_with_a_torch_that_is_newer_than_ray(build, tmp_pa
     fault = pytest.raises(pickle.UnpicklingError, match="Weights only load failed")
     with fault if lab.has_fault("module_weights") else contextlib.nullcontext():
         fresh.restore(checkpoint)
-    safe_config()
+    fresh = build(safe_config(lab.config(stack="new", seed=1)))
     fresh.restore(checkpoint)
     assert np.array_equal(lab.weights(fresh), lab.weights(original))
 

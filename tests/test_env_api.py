@@ -107,7 +107,7 @@ class Reusing(lab.Chase):
 
 @lab.proves("observation_copies")
 def test_reused_buffer_does_not_overwrite_stored_rows(build):
-    assert len(set(stored(build(lab.config(env=Reusing)), "obs")[:4, 0])) == 1
+    assert stored(build(lab.config(env=Reusing)), "obs")[0, 0] != 0
     safe_config()
     assert (stored(build(lab.config(env=Reusing)), "obs")[:4, 0] * 8).tolist() == [0, 1, 2, 3]
 

@@ -150,6 +150,8 @@ def test_optimizer_goes_back_to_one_state_twice(build, stack):
         return described()
 
     saved = described()
+    if lab.RAY >= (2, 5):
+        pytest.importorskip("torch", minversion="2.1", reason="an earlier torch copies the moments itself")
     assert after_going_back() != saved
     safe_config()
     assert after_going_back() == saved

@@ -49,7 +49,7 @@ def exploding(config):
         base = config.get_default_learner_class()
 
         def loss(self, *args, **kwargs):
-            loss, batch = getattr(base, method)(self, *args, **kwargs), kwargs.get("batch") or args[1]
+            loss, batch = getattr(base, method)(self, *args, **kwargs), (*args[1:2], kwargs.get("batch"))[0]
             is_dict = isinstance(loss, dict)
             return (
                 {**loss, "total_loss": scaled(loss["total_loss"], batch)} if is_dict else scaled(loss, batch)
@@ -92,12 +92,13 @@ def test_healthy_run_is_bit_identical_to_stock(build, warnings, name, stack):
 
 @pytest.mark.parametrize("stack", map(proving_its_guard, lab.STACKS))
 def test_only_stock_is_ruined_by_a_gradient_whose_square_overflows(build, stack):
-    def fresh():
+    def fresh(*disable):
         sizes = {"train_batch_size": 20, "rollout_fragment_length": 20, "minibatch": 10, "epochs": 1}
         config = lab.config(
             stack=stack, fault=BadRewards(on=True, reward=MARK, every=1), grad_clip=None, **sizes
         )
         config.min_sample_timesteps_per_iteration = 0
+        lab.unguarded_env(config, *disable)
         return build(config, exploding(config))
 
     safe_config()
@@ -108,7 +109,9 @@ def test_only_stock_is_ruined_by_a_gradient_whose_square_overflows(build, stack)
     assert np.isfinite(lab.snapshot(algorithm)).all()
 
     uninstall()
-    algorithm = fresh()
+    if not lab.TORCH and "new" in stack and lab.has_fault("tf_total_loss"):  # Stock has no gradients at all.
+        safe_config(disable=["tf_learner_gradients"])
+    algorithm = fresh("tf_learner_gradients")
     with contextlib.suppress(ValueError):
         algorithm.train()
     assert not np.isfinite(lab.snapshot(algorithm)).all()

@@ -1,5 +1,6 @@
 """`safe_config()`, its options, `status()` and `uninstall()`."""
 
+import collections
 import copy
 import json
 import pickle
@@ -16,6 +17,7 @@ from safe_rllib.core.options import Options
 from safe_rllib.core.registry import Registry
 from safe_rllib.core.shim import Shim, Target
 from safe_rllib.demo.toy import RAY
+from safe_rllib.shims import MODULES, ORDER, SHIMS
 
 import lab
 
@@ -209,3 +211,13 @@ def test_on_an_untested_release_the_rest_is_applied_with_one_warning(target, mon
     assert [s.state for s in registry.status().values()] == ["applied", "failed"]
     assert ["broken" in warning for warning in warnings()] == [True]
     registry.uninstall()
+
+
+@torch_only
+def test_every_shim_that_shares_a_function_has_a_place_in_the_order():
+    wrappers = collections.defaultdict(set)
+    for shim in SHIMS:
+        for target in shim.targets:
+            wrappers[target.path].add(shim.name)
+    assert {name for names in wrappers.values() if len(names) > 1 for name in names} == set(ORDER)
+    assert all(module.__name__.endswith(f".{module.SHIM.name}") for module in MODULES)

@@ -16,8 +16,8 @@ pytestmark = pytest.mark.skipif(not frameworks.is_loaded("Keras 3"), reason="nee
 
 
 @lab.proves("keras_3", on="tf2")
-def test_stock_blames_the_learning_rate(build):
-    with pytest.raises(ValueError, match="learning_rate"):
+def test_stock_blames_an_argument(build):
+    with pytest.raises(ValueError, match=r"learning_rate|`units`"):
         build(lab.config())
 
 

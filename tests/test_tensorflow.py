@@ -97,3 +97,18 @@ def test_graph_has_the_same_variables_and_can_be_exported(build, tmp_path):
     assert not [op for op in guarded.get_session().graph.get_operations() if "PyFunc" in op.type]
     guarded.export_model(str(tmp_path / "model"))
     assert list(tmp_path.glob("model/saved_model.pb"))
+
+
+@lab.proves("tf_total_loss", on="tf2")
+@pytest.mark.parametrize("stack", lab.NEW_STACKS)
+def test_learner_changes_its_weights(build, stack):
+    def learns():
+        sizes = {"train_batch_size": 20, "rollout_fragment_length": 20, "minibatch": 20, "epochs": 1}
+        algorithm = build(lab.config(stack=stack, min_sample_timesteps_per_iteration=0, **sizes))
+        before = lab.weights(algorithm)
+        algorithm.train()
+        return not np.array_equal(before, lab.weights(algorithm))
+
+    assert learns() != lab.has_fault("tf_total_loss")
+    safe_config()
+    assert learns()

@@ -4,8 +4,6 @@ import functools
 import importlib
 from typing import Any, Dict, List, Mapping, Tuple
 
-from safe_rllib.core.patcher import View
-
 Release = Tuple[int, int]
 
 OLDEST: Release = (2, 0)
@@ -57,17 +55,6 @@ _LAST_OBSERVATION = {
 # The versions of PettingZoo that RLlib's own wrappers are written for: the first, and the first beyond.
 _PETTINGZOO = {(2, 0): ((0, 0), (1, 22)), (2, 3): ((1, 22), (1, 23)), (2, 7): ((1, 23), (99, 0))}
 _EPISODE_RESULTS = {(2, 0): "sampler_results", (2, 20): "env_runner_results", (2, 23): "env_runners"}
-_PARAMETER_REFS = {(2, 4): "_optim_to_param", (2, 5): "_optimizer_parameters"}
-_MODULE_POSTPROCESSING = {(2, 4): (), (2, 6): ("postprocess_gradients_for_module",)}
-_MODULE_OPTIMIZERS = {
-    (2, 4): lambda learner: {
-        module_id: [optimizer] for module_id, optimizer in zip(learner.module.keys(), learner._optim_to_param)
-    },
-    (2, 5): lambda learner: {
-        module_id: [learner._named_optimizers[name] for name in names]
-        for module_id, names in learner._module_optimizers.items()
-    },
-}
 
 
 @functools.lru_cache(maxsize=None)
@@ -271,47 +258,3 @@ def spaces(algorithm: Any) -> List[Tuple[Any, Any]]:
         listed = runners[0].get_spaces() if runners and hasattr(runners[0], "get_spaces") else {}
     by_module = [pair for name, pair in listed.items() if name != "__env__"]
     return [(policy.observation_space, policy.action_space) for policy in policies] or by_module
-
-
-def modules(learner: Any) -> Dict[str, Any]:
-    return {module_id: learner.module[module_id] for module_id in learner.module.keys()}  # noqa: SIM118
-
-
-def module_ids(batch: Any) -> Any:
-    """Those in a Learner's batch. Early releases hold it in a `NestedDict`, whose `keys` are whole paths."""
-    batch = getattr(batch, "policy_batches", batch)
-    return batch.keys() if isinstance(batch, dict) else batch.shallow_keys()
-
-
-def plain_dict(by_module: Any) -> Dict[Any, Any]:
-    """A Learner's outputs by module, which may be a `NestedDict` too."""
-    return by_module if isinstance(by_module, dict) else dict(by_module.asdict())
-
-
-def is_compiled(learner: Any) -> bool:
-    return any(vars(learner).get(f"_torch_compile_{what}") for what in ("complete_update", "forward_train"))
-
-
-def module_optimizers(learner: Any) -> Dict[str, List[Any]]:
-    return dict(current(_MODULE_OPTIMIZERS)(learner))
-
-
-def module_parameters(learner: Any) -> Dict[str, List[Any]]:
-    """For each module, the keys that its optimizers' parameters have in the Learner's gradient dicts."""
-    refs = getattr(learner, current(_PARAMETER_REFS))
-    return {
-        module_id: [ref for optimizer in optimizers for ref in refs[optimizer]]
-        for module_id, optimizers in module_optimizers(learner).items()
-    }
-
-
-def module_postprocessing(learner: Any) -> Dict[str, Any]:
-    """The Learner's methods, by name, that post-process the gradients of one module."""
-    return {name: getattr(learner, name) for name in current(_MODULE_POSTPROCESSING)}
-
-
-def with_optimizers(learner: Any, optimizers: List[Any]) -> View:
-    """A stand-in for the Learner that has only these optimizers."""
-    name = current(_PARAMETER_REFS)
-    refs = getattr(learner, name)
-    return View(learner, **{name: {optimizer: refs[optimizer] for optimizer in optimizers}})

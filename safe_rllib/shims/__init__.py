@@ -6,7 +6,7 @@ import pkgutil
 # Where several shims wrap one function, a later one here wraps an earlier one. The others come last.
 ORDER = (
     *("supervision", "delivery"),
-    *("torch_learner_gradients", "tf_learner_gradients", "rewind"),
+    *("tf_total_loss", "torch_learner_gradients", "tf_learner_gradients", "rewind"),
     *("env_values", "worker_recovery", "empty_batches", "learner_threads", "batch_settings"),
     *("result_keys", "episode_metrics"),
     *("late_layers", "tensor_misuse", "tf_untrained", "torch_untrained"),

@@ -50,6 +50,7 @@ DEAD_MODULES: Dict[Release, Tuple[str, ...]] = {
     (2, 1): (
         *("a3c", "alpha_star", "ars", "bandit", "callbacks", "cql", "ddpg", "dqn", "dreamer", "es", "impala"),
         *("maddpg", "maml", "marwil", "mbmpo", "mock", "pg", "qmix", "sac", "slateq", "trainer_config"),
+        "ppo",  # Only its DEFAULT_CONFIG raises.
     ),
     (2, 4): (),
 }

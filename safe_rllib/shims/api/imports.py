@@ -52,6 +52,8 @@ def _resolve(module: str, otherwise: Optional[Callable[[str], Any]], name: str) 
     path = f"{module}.{name}"
     if path in CONSTANTS:
         return CONSTANTS[path]
+    if name == "DEFAULT_CONFIG":
+        return _default_config(module)
     candidates = [other for paths in MOVES if path in paths for other in paths]
     homes = list(_todays_modules(module)) if module.startswith(AGENTS) and not name.startswith("__") else []
     plain = name[: -len("Trainer")] if name.endswith("Trainer") else name
@@ -59,8 +61,6 @@ def _resolve(module: str, otherwise: Optional[Callable[[str], Any]], name: str) 
     for found in map(_real, candidates):
         if found is not None and not isinstance(found, ModuleType):
             return found
-    if name == "DEFAULT_CONFIG":
-        return _default_config(module)
     if otherwise is None:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
     return otherwise(name)
@@ -116,6 +116,8 @@ def _add_names(patches: contextlib.ExitStack) -> None:
         if module is not None:
             fallback = functools.partial(_resolve, name, vars(module).get("__getattr__"))
             patches.callback(replace(module, "__getattr__", fallback))
+            if "DEFAULT_CONFIG" in vars(module) and releases.current(DEAD_MODULES):  # There, it raises too.
+                patches.callback(replace(module, "DEFAULT_CONFIG", _default_config(name)))
     for path, successor in releases.current(STUBS).items():
         owner, _, name = path.rpartition(".")
         patches.callback(replace(importlib.import_module(owner), name, _real(successor)))

@@ -7,7 +7,7 @@ from typing import Any, Callable, Dict, Iterable, List, Mapping, Set, Tuple
 
 import tree
 
-from safe_rllib.core import releases
+from safe_rllib.core import learners
 from safe_rllib.core.patcher import Args, Kwargs, Original, intercept_shared
 from safe_rllib.shims.models import _findings, _parts, _passes
 from safe_rllib.shims.models._findings import Evidence, ids
@@ -134,4 +134,4 @@ def is_layer(value: Any) -> bool:
 
 
 def _optimizers(trainer: Any) -> List[Any]:
-    return list(vars(trainer).get("_optimizers") or tree.flatten(releases.module_optimizers(trainer)))
+    return list(vars(trainer).get("_optimizers") or tree.flatten(learners.module_optimizers(trainer)))

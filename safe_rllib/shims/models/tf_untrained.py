@@ -8,7 +8,7 @@ Upstream: https://github.com/ray-project/ray/blob/master/rllib/models/tf/tf_mode
 
 from typing import Any, List, Mapping, Optional, Set
 
-from safe_rllib.core import frameworks, releases
+from safe_rllib.core import frameworks, learners
 from safe_rllib.core.ledger import ledger_of, policy_id_of
 from safe_rllib.core.patcher import Args, Kwargs, Original, attach, first_argument, intercept
 from safe_rllib.core.shim import Shim, Target
@@ -96,12 +96,12 @@ def _report(
 def _update(wrapped: Original, learner: Any, args: Args, kwargs: Kwargs) -> Any:
     checked, module_ids = (
         vars(learner).setdefault(_CHECKED, set()),
-        releases.module_ids(first_argument(args, kwargs)),
+        learners.module_ids(first_argument(args, kwargs)),
     )
     if checked.issuperset(module_ids):
         return wrapped(*args, **kwargs)
     with _tape.Watch() as watch:
-        if _users_parts(releases.modules(learner)) is not None:
+        if _users_parts(learners.modules(learner)) is not None:
             watch.start()
         result = wrapped(*args, **kwargs)
     checked.update(module_ids)
@@ -113,7 +113,7 @@ def _compute_gradients(wrapped: Original, learner: Any, args: Args, kwargs: Kwar
     gradients, watch = wrapped(*args, **kwargs), _tape.current.get()
     if watch is not None and watch.tape is not None:
         _tape.current.set(None)
-        _report(watch, learner, releases.modules(learner), set(), is_policy=False)
+        _report(watch, learner, learners.modules(learner), set(), is_policy=False)
     return gradients
 
 

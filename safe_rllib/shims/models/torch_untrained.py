@@ -10,7 +10,7 @@ from typing import Any
 
 import tree
 
-from safe_rllib.core import releases
+from safe_rllib.core import learners
 from safe_rllib.core.ledger import policy_id_of
 from safe_rllib.core.patcher import Args, Kwargs, Original, intercept
 from safe_rllib.core.shim import Shim, Target
@@ -40,15 +40,15 @@ def _policy_gradients(wrapped: Original, policy: Any, args: Args, kwargs: Kwargs
 
 
 def _update(wrapped: Original, learner: Any, args: Args, kwargs: Kwargs) -> Any:
-    checked, module_ids = learner.__dict__.setdefault(_CHECKED, set()), releases.module_ids(kwargs["batch"])
-    if checked.issuperset(module_ids) or releases.is_compiled(learner):
+    checked, module_ids = learner.__dict__.setdefault(_CHECKED, set()), learners.module_ids(kwargs["batch"])
+    if checked.issuperset(module_ids) or learners.is_compiled(learner):
         return wrapped(*args, **kwargs)
-    modules = {id_: module.unwrapped() for id_, module in releases.modules(learner).items()}
+    modules = {id_: module.unwrapped() for id_, module in learners.modules(learner).items()}
     with Watch({id_: module for id_, module in modules.items() if is_layer(module)}) as watch:
         is_custom = watch.start()
         result = wrapped(*args, **kwargs)
     if is_custom:
-        outputs = releases.plain_dict(result[0])
+        outputs = learners.plain_dict(result[0])
         logits = {
             id_: tree.flatten(own.get("action_dist_inputs", ()))
             for id_, own in outputs.items()

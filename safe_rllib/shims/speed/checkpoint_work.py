@@ -30,14 +30,23 @@ def _sync_weights(wrapped: Original, group: Any, args: Args, kwargs: Kwargs) -> 
         return wrapped(*args, **kwargs)
 
 
-def _get_policy_state(wrapped: Original, policy: Any, args: Args, kwargs: Kwargs) -> Any:
-    def convert(convert: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
-        return convert(*args, **{"reduce_type": False, **kwargs})
+def _convert_moments(convert: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
+    """One flat list is converted faster than a dict for each parameter."""
+    [saved] = args
+    if not (isinstance(saved, dict) and saved.keys() == {"state", "param_groups"}):
+        return convert(saved, **kwargs)
+    moments = [moment for own in saved["state"].values() for moment in own.values()]
+    converted = iter(convert([saved["param_groups"], *moments], reduce_type=False))
+    groups = next(converted)
+    state = {index: {name: next(converted) for name in own} for index, own in saved["state"].items()}
+    return {"state": state, "param_groups": groups}
 
+
+def _get_policy_state(wrapped: Original, policy: Any, args: Args, kwargs: Kwargs) -> Any:
     # A learner thread would change the moments while they are written.
     if "learner_queue_size" in policy.config or not callers.is_inside("save_checkpoint"):
         return wrapped(*args, **kwargs)
-    with intercept_shared(sys.modules[wrapped.__module__], "convert_to_numpy", convert):
+    with intercept_shared(sys.modules[wrapped.__module__], "convert_to_numpy", _convert_moments):
         return wrapped(*args, **kwargs)
 
 

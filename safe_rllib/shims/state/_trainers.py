@@ -6,6 +6,7 @@ run can change it.
 """
 
 import copy
+import functools
 from numbers import Number
 from typing import Any, Dict, Iterator, List, Tuple
 
@@ -24,7 +25,6 @@ _NOT_STATE = (
     *("_learner_state", "_submitted_updates"),  # These keep in step with a learner thread.
 )
 _HAVE_STATE_DICTS = ("_lr_schedulers", "_grad_scalers")
-_CONSTANT_TYPES = {type(None), bool, str, list}
 _PLAIN_DICTS = ("dict", "defaultdict", "LambdaDefaultDict")
 
 
@@ -70,7 +70,11 @@ def _values(trainer: Any) -> Dict[Path, Any]:
 
 def _places(trainer: Any) -> Iterator[Tuple[Path, Any]]:
     """The path of each value, and the dict that holds it."""
-    names = [name for name, value in vars(trainer).items() if type(value) not in _CONSTANT_TYPES]
+    names = [
+        name
+        for name, value in vars(trainer).items()
+        if name in _HAVE_STATE_DICTS or _may_vary(value.__class__)
+    ]
     for name in [name for name in names if not name.startswith(_NOT_STATE)]:
         value = _attribute(trainer, name)
         if name in _HAVE_STATE_DICTS:
@@ -90,11 +94,19 @@ def _attribute(trainer: Any, name: str) -> Any:
     return value
 
 
+@functools.lru_cache(maxsize=256)
+def _may_vary(kind: Any) -> bool:
+    """Most attributes are ruled out by their type."""
+    is_known = kind.__name__ in (*_PLAIN_DICTS, "Scheduler") or kind.__module__.startswith(
+        ("torch", "tensorflow")
+    )
+    return is_known or (kind is not bool and issubclass(kind, Number))
+
+
 def _varies(value: Any) -> bool:
-    if type(value) in _CONSTANT_TYPES:
-        return False
     is_tensor = _is_torch(value) or _is_variable(value)
-    return is_tensor or isinstance(value, Number) or bool(_is_scheduler(value) and value.use_schedule)
+    is_number = isinstance(value, Number) and not isinstance(value, bool)
+    return is_tensor or is_number or bool(_is_scheduler(value) and value.use_schedule)
 
 
 def _put(trainer: Any, path: Path, value: Any) -> None:

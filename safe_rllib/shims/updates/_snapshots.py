@@ -7,7 +7,7 @@ from typing import Any, Callable, Deque, List
 
 import tree
 
-from safe_rllib.core import frameworks, releases
+from safe_rllib.core import frameworks, learners
 from safe_rllib.core.errors import ConfigError
 from safe_rllib.core.patcher import attach
 
@@ -64,7 +64,7 @@ def _is_torch(trainer: Any) -> bool:
 
 def _optimizers(trainer: Any) -> List[Any]:
     optimizers = (
-        releases.module_optimizers(trainer) if _is_learner(trainer) else vars(trainer).get("_optimizers")
+        learners.module_optimizers(trainer) if _is_learner(trainer) else vars(trainer).get("_optimizers")
     )
     return list(tree.flatten(optimizers or []))
 
@@ -72,7 +72,7 @@ def _optimizers(trainer: Any) -> List[Any]:
 def _networks(trainer: Any) -> List[Any]:
     if _is_learner(trainer):
         return [
-            module for module in releases.modules(trainer).values() if callable(module)
+            module for module in learners.modules(trainer).values() if callable(module)
         ]  # Not heuristic ones.
     return [network for network in (trainer.model, vars(trainer).get("target_model")) if network is not None]
 

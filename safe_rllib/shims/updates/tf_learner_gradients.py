@@ -8,7 +8,7 @@ Upstream: https://github.com/ray-project/ray/blob/releases/2.40.0/rllib/core/lea
 import functools
 from typing import Any, Dict, List
 
-from safe_rllib.core import frameworks, releases
+from safe_rllib.core import frameworks, learners
 from safe_rllib.core.ledger import ledger_of
 from safe_rllib.core.patcher import Args, Kwargs, Original, first_argument, intercept
 from safe_rllib.core.shim import Shim, Target
@@ -29,7 +29,7 @@ class Guard:
         self._statistics: Dict[str, List[Any]] = {}
 
     def update(self, learner: Any, batch: Any, run: Any) -> Any:
-        module_ids = [id_ for id_ in releases.module_optimizers(learner) if len(module_batch(batch, id_))]
+        module_ids = [id_ for id_ in learners.module_optimizers(learner) if len(module_batch(batch, id_))]
         saved = {
             id_: [(v, v.read_value()) for v in self._moving_statistics(learner, id_)] for id_ in module_ids
         }
@@ -54,13 +54,13 @@ class Guard:
     def apply(self, original: Original, learner: Any, gradients: Dict[Any, Any]) -> None:
         """Call RLlib's own `apply_gradients`, unbound, once for each module whose gradients are sound."""
         raw, self.raw = self.raw, {}
-        parameters = releases.module_parameters(learner)
-        for module_id, optimizers in releases.module_optimizers(learner).items():
+        parameters = learners.module_parameters(learner)
+        for module_id, optimizers in learners.module_optimizers(learner).items():
             final = [(gradients.get(ref), learner._params[ref]) for ref in parameters[module_id]]
             if all(gradient is None for gradient, _ in final):
                 continue
             check = Check([*((raw.get(ref), learner._params[ref]) for ref in parameters[module_id]), *final])
-            apply = functools.partial(original, releases.with_optimizers(learner, optimizers), gradients)
+            apply = functools.partial(original, learners.with_optimizers(learner, optimizers), gradients)
             self._run_if_sound_everywhere(module_id, apply, check, optimizers, final)
 
     def _run_if_sound_everywhere(self, module_id: str, apply: Any, check: Check, *context: Any) -> None:
@@ -85,7 +85,7 @@ class Guard:
 
 
 def _weights(learner: Any, module_id: str) -> Dict[str, Any]:
-    return _tensorflow.by_name(learner._params[ref] for ref in releases.module_parameters(learner)[module_id])
+    return _tensorflow.by_name(learner._params[ref] for ref in learners.module_parameters(learner)[module_id])
 
 
 def _guard_of(learner: Any) -> Guard:
@@ -113,7 +113,7 @@ def _apply_gradients(wrapped: Any, learner: Any, args: Args, kwargs: Kwargs) -> 
     guard = _guard_of(learner)
     guard.apply(wrapped.__func__, learner, first_argument(args, kwargs))
     if not guard.in_update:  # A user's own loop.
-        guard.record(learner, {}, list(releases.module_optimizers(learner)))
+        guard.record(learner, {}, list(learners.module_optimizers(learner)))
 
 
 def _target(method: str, wrapper: Any, since: Any = (2, 4), before: Any = (2, 49)) -> Target:

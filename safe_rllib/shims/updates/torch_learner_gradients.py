@@ -12,7 +12,7 @@ import functools
 import math
 from typing import Any, Dict, List, Optional, Sequence, Set
 
-from safe_rllib.core import releases
+from safe_rllib.core import learners
 from safe_rllib.core.ledger import ledger_of
 from safe_rllib.core.patcher import Args, Kwargs, Original, View, first_argument
 from safe_rllib.core.shim import Shim, Target
@@ -28,7 +28,7 @@ class LearnerUpdate(_torch.Update):
 
     def __init__(self, learner: Any) -> None:
         super().__init__(learner)
-        self._parameters = releases.module_parameters(learner)
+        self._parameters = learners.module_parameters(learner)
         self._buffers = {id_: _torch.Buffers([network]) for id_, network in _networks(learner).items()}
         self._trained: Set[str] = set()
         self._sick: Dict[str, List[float]] = {}  # The squared norms of each sick module's gradients.
@@ -36,7 +36,7 @@ class LearnerUpdate(_torch.Update):
 
     def postprocess(self, wrapped: Original, _: Any, args: Args, kwargs: Kwargs) -> Any:
         gradients = self._healthy(first_argument(args, kwargs))
-        by_module = releases.module_postprocessing(self.owner)
+        by_module = learners.module_postprocessing(self.owner)
         # A user's `apply_gradients` may change gradients too, or step the optimizers by itself.
         self._needs_check = _torch.is_custom(wrapped, self.owner.apply_gradients, *by_module.values())
         if not self._sick:
@@ -90,7 +90,7 @@ class LearnerUpdate(_torch.Update):
 
     def _stop(self, module_id: str, squares: List[float]) -> None:
         self._sick[module_id] = squares
-        for optimizer in releases.module_optimizers(self.owner)[module_id]:
+        for optimizer in learners.module_optimizers(self.owner)[module_id]:
             optimizer.zero_grad(set_to_none=True)
             self.intercept(optimizer, "step", _torch.do_nothing)
 
@@ -103,7 +103,7 @@ class LearnerUpdate(_torch.Update):
         scale = 1.0 if scalers is None else scalers[module_id].get_scale()
         if scalers is None or scale <= 1:
             return False
-        optimizer = releases.module_optimizers(self.owner)[module_id][0]
+        optimizer = learners.module_optimizers(self.owner)[module_id][0]
         parameter = optimizer.param_groups[0]["params"][0]
         parameter.grad = parameter.new_full(parameter.shape, math.inf)
         scalers[module_id].step(optimizer)
@@ -135,7 +135,7 @@ def _squared_norms(gradients: Sequence[Optional[Any]], learner: Any) -> List[flo
 
 def _networks(learner: Any) -> Dict[str, Any]:
     """The Learner's torch modules. A heuristic one is no network."""
-    modules = releases.modules(learner)
+    modules = learners.modules(learner)
     return {module_id: module for module_id, module in modules.items() if hasattr(module, "named_parameters")}
 
 
