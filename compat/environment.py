@@ -55,7 +55,8 @@ def created(cell: Cell, wheel: Path) -> Iterator[Environment]:
         environment = Environment(Path(folder))
         _call("uv", "venv", "--python", cell.python, folder)
         environment.install(*ray, "pyarrow", *cell.packages)  # Some releases need it, and do not say so.
-        working = environment.install(f"torch=={cell.torch}", "setuptools<81")  # Ray needs `pkg_resources`.
+        environment.install(f"torch=={cell.torch}")
+        working = environment.install("setuptools<70")  # Early releases import its `pkg_resources._vendor`.
         changed = working.items() - environment.install(wheel).items()
         if changed:
             raise Failure(f"Installing safe_rllib replaced {sorted(changed)}.")

@@ -167,6 +167,8 @@ def test_slow_workers_are_waited_for(build, warnings):
 def test_dead_learner_thread_is_quoted(build, stack, learners):
     if learners and stack == "old":
         pytest.skip("the old stack has no remote Learners")
+    if not learners and stack == "new" and (2, 41) <= lab.RAY < (2, 43):
+        pytest.skip("a local Learner has no thread")
 
     def break_updates(trainer):
         def fail(*_, **__):
