@@ -79,10 +79,14 @@ KERAS_2_AND_3 = (
 
 # Python, torch and TensorFlow, by the first release that is tested with them.
 _TOOLS = {
-    (2, 0): ("3.8", "1.12.1", ("tensorflow-cpu==2.10.0", "tensorflow-probability==0.18.0", "pygame")),
+    (2, 0): (
+        "3.8",
+        "1.12.1",
+        ("tensorflow-cpu==2.10.0", "tensorflow-probability==0.18.0", "numpy<1.24", "pygame"),
+    ),
     (2, 3): ("3.10", "1.12.1", ("tensorflow-cpu==2.11.0", "tensorflow-probability==0.19.0")),
     (2, 8): ("3.11", "2.13.0", ("tensorflow-cpu==2.15.0", "tensorflow-probability==0.23.0")),
-    (2, 47): ("3.11", "2.13.0", ("tensorflow==2.19.0", "tf-keras==2.19.0")),
+    (2, 47): ("3.11", "2.13.0", ("tensorflow==2.19.0", "tf-keras==2.19.0", "pydantic")),
 }
 
 
@@ -106,16 +110,20 @@ def _torch(more: str) -> str:
 
 # The longest come first, so that two at a time end together.
 CELLS = (
-    _in_ci("2.10.0", "format_1 or (whole_state and DQN)", f"{PROOFS} --framework=tf2"),
+    _in_ci("2.10.0", "format_1 or test_saves", f"{PROOFS} --framework=tf2"),
     _in_ci("2.7.2", "test_adapters", "pytest --framework=tf2 -k 'bit_for_bit or dqn_whose'")._replace(
         python="3.7"
     ),
-    _in_ci("2.0.1", "test_env_api", "pytest --framework=tf -k 'proves or whole_state or test_tensorflow'"),
-    _in_ci("2.40.0", "whole_state or killed_in_a_save or test_inference"),
-    _in_ci("2.34.0", "bit_identical"),
+    _in_ci(
+        "2.0.1",
+        "test_env_api",
+        "pytest --framework=tf -k 'proves or whole_state or test_tensorflow or calls_numpy'",
+    ),
+    _in_ci("2.40.0", "value_targets or killed_in_a_save or test_inference"),
+    _in_ci("2.34.0", "test_config_names"),
     _in_ci("2.4.0", "test_env_values"),
     _in_ci("2.2.0", "test_adapters"),
-    Cell("newest-python", None, "3.14", "2.13.0", (), (_torch("bit_identical"),)),
+    Cell("newest-python", None, "3.14", "2.13.0", (), (_torch("test_adapters"),)),
     Cell(  # The README's command has the other torch tests.
         "newest",
         None,

@@ -93,7 +93,9 @@ def build(local_ray):
         algorithm.stop()
     # Many releases leave learner threads polling, which slows the tests that follow.
     for thread in threading.enumerate():
-        if "Learner" in type(thread).__name__:
+        if hasattr(thread, "request_stop"):
+            thread.request_stop()
+        elif "Learner" in type(thread).__name__:
             thread.stopped = True
             getattr(vars(thread).get("_in_queue"), "_buffer", []).clear()  # Or it may spin on spent batches.
 

@@ -60,7 +60,8 @@ def test_counters_survive_a_checkpoint(build, tmp_path, stack):
 @pytest.mark.slow
 @untraced_stacks
 def test_checkpoint_loads_without_the_library(build, tmp_path, monkeypatch, stack):
-    algorithm = build(safe_config(lab.config(stack=stack, env="CartPole-v1"), patience=3))
+    env = "FrozenLake-v1" if stack in lab.SAMPLERS[1:] else "CartPole-v1"  # The first must be flattened.
+    algorithm = build(safe_config(lab.config(stack=stack, env=env), patience=3))
     algorithm.train()
     monkeypatch.setenv("PYTHONPATH", str(lab.WITHOUT_LIBRARY))
     script = lab.WITHOUT_LIBRARY / "resume.py"

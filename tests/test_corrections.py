@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from safe_rllib import safe_config
 from safe_rllib.core import releases
-from safe_rllib.core.patcher import intercept
-from safe_rllib.shims.state import value_targets
+from safe_rllib.core.patcher import attach
+from safe_rllib.shims.state import _run_state, value_targets
 
 import lab
 from lab import RAY, Chase, each_sampler, since
@@ -66,26 +66,32 @@ def test_value_targets_are_those_of_the_textbook(build):
     assert error() < 1e-5
 
 
-@lab.proves("value_targets")
+def record_targets(learner):
+    """Make every value 5, and keep the targets that the loss gets."""
+    for parameter in learner.module["default_policy"].parameters():
+        parameter.data.fill_(5 * (parameter.shape == (1,)))
+    learner.seen = set()
+
+    def record(compute_loss, _, args, kwargs):
+        batch = kwargs["batch"]
+        learner.seen.update(batch["value_targets"][batch["loss_mask"] if RAY >= (2, 36) else ...].tolist())
+        return compute_loss(*args, **kwargs)
+
+    attach(learner, "compute_loss_for_module", record)
+
+
 @since(2, 10)
-def test_loss_gets_the_right_value_targets_where_every_value_is_5(build, caplog):
+@pytest.mark.parametrize(
+    "learners", [pytest.param(0, marks=lab.proves("value_targets")), pytest.param(1, marks=pytest.mark.slow)]
+)
+def test_loss_gets_the_right_value_targets_where_every_value_is_5(build, caplog, learners):
     def targets():
-        config = lab.config(
-            stack="new", env=EndsEitherWay, gamma=GAMMA, lambda_=LAMBDA, minibatch=100, epochs=1
-        )
-        config.env_config = {"fault": lambda env, observation, _: (observation, 1.0)}
-        algorithm, seen = build(lab.with_runners(config)), set()
-        for parameter in lab.network(algorithm).parameters():
-            parameter.data.fill_(5 * (parameter.shape == (1,)))
-
-        def record(compute_loss, _, args, kwargs):
-            batch = kwargs["batch"]
-            rows = batch["loss_mask"] if RAY >= (2, 36) else ...
-            seen.update(batch["value_targets"][rows].tolist())
-            return compute_loss(*args, **kwargs)
-
-        with intercept(lab.trainer(algorithm), "compute_loss_for_module", record):
-            algorithm.train()
+        settings = {"gamma": GAMMA, "lambda_": LAMBDA, "minibatch": 100, "epochs": 1, "learners": learners}
+        config = lab.config(stack="new", env=EndsEitherWay, fault=lambda _, seen, __: (seen, 1.0), **settings)
+        algorithm = build(lab.with_runners(config))
+        _run_state._on_learners(algorithm, record_targets)
+        algorithm.train()
+        [seen] = _run_state._on_learners(algorithm, lambda learner: learner.seen)
         return {round(target, 3) for target in seen}
 
     expected = {round(target, 3) for last in (0, 5) for target in textbook([1] * 10, [5] * 10 + [last])}

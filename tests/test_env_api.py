@@ -39,7 +39,10 @@ def mean_length(result):
 
 def stored(algorithm, column):
     """What the first agent of a fresh sample has in a column, on either stack."""
-    sample = releases.local_workers(algorithm)[0].sample()
+    remote = releases.remote_workers(algorithm)
+    sample = (
+        lab.ray.get(remote[0].sample.remote()) if remote else releases.local_workers(algorithm)[0].sample()
+    )
     if not isinstance(sample, list):
         return next(iter(sample.as_multi_agent().policy_batches.values()))[column]
     episode = getattr(sample[0], "agent_episodes", {"early": sample[0]})["early"]
@@ -113,9 +116,11 @@ def test_reused_buffer_does_not_overwrite_stored_rows(build):
 
 
 @each_sampler
-def test_old_multi_agent_env_that_leaves_things_out(build, stack):
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_old_multi_agent_env_that_leaves_things_out(build, stack, workers):
+    """It also has Dict observations in one buffer, and actions that start at 1."""
     safe_config()
-    algorithm = build(with_policies(config(stack, old_envs.OldPair), "first", "second"))
+    algorithm = build(with_policies(config(stack, old_envs.OldPair, workers=workers), "first", "second"))
     steps = stored(algorithm, "obs")[:4].max(axis=1).tolist()
     assert steps == [1, 1, 2, 3]  # The largest of the step count and a one-hot phase.
     assert mean_return(algorithm.train()) == LENGTH
@@ -196,7 +201,7 @@ def test_agent_that_acts_and_gets_no_reward(build):
             return (observations, {0: rewards[0]}, *rest)
 
     def rewards():
-        chosen = lab.two_policies(lab.config(stack="new")).environment(Unpaid)
+        chosen = lab.two_policies(config("new", Unpaid)).environment(Unpaid)
         [runner] = releases.local_workers(build(lab.with_runners(chosen)))
         return list(runner.sample(num_episodes=1)[0].agent_episodes[1].get_rewards())
 

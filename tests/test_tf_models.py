@@ -135,6 +135,16 @@ def test_output_that_goes_through_numpy(build, stack):
         build(safe_config(nets.config(stack, run))).train()
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not GRAPH, reason="an eager worker can call numpy()")
+def test_remote_worker_names_the_line_that_calls_numpy(build):
+    def run(net, rows):
+        return net.head(net.body(rows).numpy())
+
+    with pytest.raises(Exception, match=f"(?s)numpy.*{re.escape(nets.line_of(run, 1))}.*trained"):
+        build(safe_config(nets.config("old", run, workers=1)))
+
+
 @each_mode
 def test_stopped_gradient_may_be_meant_unless_it_is_the_whole_output(build, warnings, stack):
     safe_config()

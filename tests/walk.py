@@ -106,6 +106,8 @@ def state_of(algorithm):
         parts["weights"], parts["moments"] = lab.weights(algorithm), lab.optimizer_state(algorithm)
     found = {}
     walk(parts, "", found, {}, trainer)
+    if lab.RAY == (2, 39):  # Its Learners and runners both number their weights anew.
+        found.pop("/trainer/_weights_seq_no", None)
     return {path: value for path, value in found.items() if not path.startswith("/module/_modules/vf")}
 
 

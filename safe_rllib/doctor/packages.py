@@ -31,7 +31,7 @@ print("\\n" + json.dumps(safe_rllib.status()))
 
 
 def examine() -> Report:
-    versions = {name: _version(name) for name in (*_SHOWN, "pillow")}
+    versions = {name: _version(name) for name in (*_SHOWN, "pillow", "pydantic")}
     shims, failure = _probe()
     problems = [*_unmet_pins(), *broken_combinations(versions)]
     if failure:
@@ -65,6 +65,8 @@ def broken_combinations(versions: Versions) -> Iterator[Problem]:
             "RLlib's TensorFlow code needs Keras 2, and this TensorFlow uses Keras 3.",
             f"pip install 'tf-keras=={minor}.*' && export TF_USE_LEGACY_KERAS=1",
         )
+    if is_from("ray", "2.51") and not is_from("ray", "2.52") and not versions.get("pydantic"):
+        yield Problem("Ray 2.51 needs pydantic, which ray[rllib] leaves out.", "pip install pydantic")
     if is_from("ray", "2.61") and not versions.get("pillow"):
         yield Problem('Tuner("PPO") needs pillow, which ray[rllib] leaves out.', "pip install pillow")
 

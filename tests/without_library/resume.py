@@ -1,4 +1,4 @@
-"""Usage: resume.py ADDRESS CHECKPOINT FRAMEWORK. Trains on from a checkpoint of PPO on CartPole."""
+"""Usage: resume.py ADDRESS CHECKPOINT FRAMEWORK. Trains on from a checkpoint of PPO."""
 
 import sys
 

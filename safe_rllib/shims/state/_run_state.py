@@ -81,8 +81,6 @@ def _apply_to_runners(algorithm: Any, state: State) -> None:
         if name in runner and vars(algorithm).get(name) is not None:  # It has these in place of a runner.
             getattr(algorithm, name).set_state(runner[name])
     numbers = _on_workers(algorithm, functools.partial(_set_runner, runner, has_buffer))
-    local = [worker._weights_seq_no for worker in releases.local_workers(algorithm)]
-    _on_learners(algorithm, functools.partial(_catch_up, max([0, *local, *numbers.values()])))
     behind = [actor for actor, number in numbers.items() if not number]
     if behind and any(_on_learners(algorithm, lambda learner: vars(learner).get("_weights_seq_no"))):
         # RLlib sends no weights to a runner that is busy.
@@ -96,12 +94,6 @@ def _set_runner(state: State, ends_episodes: bool, runner: Any) -> int:
     if ends_episodes:  # The buffer could not join their next steps to what it holds of them.
         runner._needs_initial_reset = True
     return int(runner._weights_seq_no)
-
-
-def _catch_up(number: int, learner: Any) -> None:
-    """Some releases restore only the runners' number, and those would then ignore new weights."""
-    if vars(learner).get("_weights_seq_no") == 0:
-        learner._weights_seq_no = number
 
 
 def _set_weights(state: State, runner: Any) -> None:
