@@ -116,7 +116,7 @@ CELLS = (
     ),
     _in_ci(
         "2.0.1",
-        "test_env_api",
+        "test_env_api or stands_alone",
         "pytest --framework=tf -k 'proves or whole_state or test_tensorflow or calls_numpy'",
     ),
     _in_ci("2.40.0", "value_targets or killed_in_a_save or test_inference"),
@@ -189,10 +189,10 @@ EXAMPLES = {
 }
 
 # Files in `ray/rllib` of Ray 2.0.1.
+# Its tests of multi-agent envs and nested observations import files that it lacks.
 UPSTREAM_TESTS = (
     *(f"tests/test_{name}.py" for name in ("algorithm_imports", "catalog", "execution", "filters", "local")),
-    *(f"tests/test_{name}.py" for name in ("lstm", "multi_agent_env", "nested_observation_spaces")),
-    *(f"tests/test_{name}.py" for name in ("reproducibility", "timesteps", "vector_env")),
+    *(f"tests/test_{name}.py" for name in ("lstm", "reproducibility", "timesteps", "vector_env")),
     "tests/test_checkpoint_restore.py -k 'ppo or dqn'",
     *(f"utils/tests/test_{name}.py" for name in ("check_env", "errors", "serialization")),
     "utils/replay_buffers/tests/test_multi_agent_prioritized_replay_buffer.py",

@@ -140,6 +140,18 @@ def test_vector_env_that_resets_by_keyword(build):
     assert bad_steps(algorithm.train()) == 0
 
 
+@torch_only
+@pytest.mark.skipif(lab.RAY >= (2, 2), reason="later workers always have a whole config")
+def test_worker_that_stands_alone_with_no_config(local_ray):
+    from ray.rllib.evaluation import RolloutWorker
+    from ray.rllib.examples.policy.random_policy import RandomPolicy
+
+    safe_config()
+    env = Chase({"fault": at_step(14, reward=math.nan)})
+    worker = RolloutWorker(env_creator=lambda _: env, policy_spec=RandomPolicy, rollout_fragment_length=20)
+    assert sorted(worker.sample()["rewards"])[:2] == [0, 1]
+
+
 class BadStart(Chase):
     def reset(self, **keywords):
         start = super().reset(**keywords)

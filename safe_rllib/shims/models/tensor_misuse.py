@@ -27,7 +27,7 @@ def treats_tensor_as_array(error: Exception) -> bool:
 
 
 def _is_torch(worker: Any) -> bool:
-    return bool(releases.config_of(worker)["framework"] == "torch")
+    return bool(releases.config_of(worker).get("framework") == "torch")
 
 
 def _explain(wrapped: Original, worker: Any, args: Args, kwargs: Kwargs) -> Any:

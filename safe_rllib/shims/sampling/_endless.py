@@ -19,9 +19,9 @@ class Limits:
         horizon = releases.setting(config, "ignored_horizon")
         self.horizon = horizon if isinstance(horizon, int) and horizon > 0 else -1
         self.longest_ended = 0
-        self._steps = _LONGEST_WHOLE_EPISODE if config["batch_mode"] == "complete_episodes" else math.inf
+        self._steps = _LONGEST_WHOLE_EPISODE if config.get("batch_mode") == "complete_episodes" else math.inf
         self._seconds = 0.0
-        if config["in_evaluation"] and config["evaluation_duration_unit"] == "episodes":
+        if config.get("in_evaluation") and config.get("evaluation_duration_unit") == "episodes":
             self._steps = _LONGEST_EVALUATION_EPISODE
             self._seconds = config.get("evaluation_sample_timeout_s", 0) or math.inf
 

@@ -40,8 +40,8 @@ class Monitor:
         self._ledger = ledger_of(worker)
         if index > 0:
             self._ledger.collect_from(None)  # A restarted worker samples before the roll is next called.
-        self._name = f"{'evaluation ' if config['in_evaluation'] else ''}worker {index}"
-        self._episodes: Dict[Any, Episode] = {} if config["in_evaluation"] else self._ledger.open_episodes
+        self._name = f"{'evaluation ' if config.get('in_evaluation') else ''}worker {index}"
+        self._episodes: Dict[Any, Episode] = {} if config.get("in_evaluation") else self._ledger.open_episodes
         self._traces: Dict[Any, _Trace] = {}
         self._limits = Limits(config)
         self._observations = values.Observations()

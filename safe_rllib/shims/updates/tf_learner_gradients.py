@@ -29,7 +29,7 @@ class Guard:
         self._statistics: Dict[str, List[Any]] = {}
 
     def update(self, learner: Any, batch: Any, run: Any) -> Any:
-        module_ids = [id_ for id_ in learners.module_optimizers(learner) if len(module_batch(batch, id_))]
+        module_ids = list(learners.module_optimizers(learner).keys() & learners.module_ids(batch))
         saved = {
             id_: [(v, v.read_value()) for v in self._moving_statistics(learner, id_)] for id_ in module_ids
         }
@@ -48,7 +48,7 @@ class Guard:
         skips, self._skips = self._skips, {}
         for module_id in {*module_ids, *skips}:
             weights = functools.partial(_weights, learner, module_id)
-            part = module_batch(batch, module_id)
+            part = module_batch(batch, module_id) if module_id in skips else None
             _tensorflow.record(ledger_of(learner), module_id, skips.get(module_id), part, weights)
 
     def apply(self, original: Original, learner: Any, gradients: Dict[Any, Any]) -> None:
