@@ -116,8 +116,9 @@ CELLS = (
     ),
     _in_ci(
         "2.0.1",
-        "test_env_api or stands_alone",
-        "pytest --framework=tf -k 'proves or whole_state or test_tensorflow or calls_numpy'",
+        "test_env_api",
+        f"{PROOFS} --framework=tf",
+        "pytest --framework=tf -k 'whole_state or test_tensorflow or calls_numpy or stands_alone'",
     ),
     _in_ci("2.40.0", "value_targets or killed_in_a_save or test_inference"),
     _in_ci("2.34.0", "test_config_names"),

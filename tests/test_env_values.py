@@ -140,7 +140,7 @@ def test_vector_env_that_resets_by_keyword(build):
     assert bad_steps(algorithm.train()) == 0
 
 
-@torch_only
+@pytest.mark.skipif(lab.FRAMEWORK != "tf", reason="that is the framework of a worker with no config")
 @pytest.mark.skipif(lab.RAY >= (2, 2), reason="later workers always have a whole config")
 def test_worker_that_stands_alone_with_no_config(local_ray):
     from ray.rllib.evaluation import RolloutWorker

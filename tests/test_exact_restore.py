@@ -169,24 +169,26 @@ def test_stored_replay_buffer_is_not_copied_in_memory(build, tmp_path, stack):
         def _jump(self):
             return np.resize(super()._jump(), 10_000)
 
-    def peak(action):
+    def spare(action):
+        """The most memory that it needs beyond what it keeps."""
         tracemalloc.start()
-        action(str(tmp_path))
         try:
-            return tracemalloc.get_traced_memory()[1]
+            action(str(tmp_path))
+            kept, peak = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()
+        return peak - kept
 
     settings = {"env": Wide, "store_buffer_in_checkpoints": True, "min_sample_timesteps_per_iteration": 1000}
     chosen = lab.config("DQN", stack, model={"fcnet_hiddens": [1]}, **settings)
     chosen.num_steps_sampled_before_learning_starts = 10**6
     algorithm = build(safe_config(chosen))
     algorithm.train()
-    saving = peak(algorithm.save)
+    saving = spare(algorithm.save)
     size = sum(path.stat().st_size for path in tmp_path.rglob("*.pkl"))
     assert size > 40e6
     assert saving < 0.2 * size
-    assert peak(algorithm.restore) < 1.2 * size
+    assert spare(algorithm.restore) < 0.2 * size
 
 
 @pytest.mark.torch_only

@@ -90,7 +90,7 @@ def test_healthy_run_is_bit_identical_to_stock(build, warnings, name, stack):
     assert not warnings()
 
 
-@pytest.mark.parametrize("stack", map(proving_its_guard, lab.STACKS))
+@pytest.mark.parametrize("stack", [proving_its_guard(stack) for stack in lab.STACKS])
 def test_only_stock_is_ruined_by_a_gradient_whose_square_overflows(build, stack):
     def fresh(*disable):
         sizes = {"train_batch_size": 20, "rollout_fragment_length": 20, "minibatch": 10, "epochs": 1}

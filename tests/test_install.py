@@ -51,6 +51,15 @@ def test_loads_no_framework_that_rllib_has_not():
     assert not {"torch", "tensorflow", "keras", "tf_keras", "tensorflow_probability"} & set(loaded)
 
 
+def test_each_correction_is_logged_once(caplog):
+    caplog.set_level("INFO", logger="safe_rllib")
+    safe_config(disable=["weight_snapshots"])
+    safe_config(disable=["weight_snapshots"])
+    logged = [message.split("'")[1] for message in caplog.messages if message.startswith("The correction")]
+    assert logged == [shim.name for shim in SHIMS if shim.corrects and status()[shim.name].state == "applied"]
+    assert "observation_copies" in logged
+
+
 def test_status_follows_the_release_and_the_options():
     assert {s.state for s in status().values()} == {"disabled"}
     safe_config(disable=["kl_coeff"])

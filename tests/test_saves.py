@@ -139,7 +139,8 @@ def test_cut_file_is_named(build, tmp_path, stack):
     names = ("checkpoint-0", "policy_state.pkl", "module_state.p*")
     path = min(path for name in names for path in tmp_path.rglob(name) if "env_runner" not in path.parts)
     os.truncate(path, path.stat().st_size // 2)
-    with pytest.raises((EOFError, OSError, pickle.UnpicklingError, RuntimeError)) as caught:
+    unpickler = sys.modules.get("pickle5", pickle)  # Ray brings its own on Python 3.7.
+    with pytest.raises((EOFError, OSError, unpickler.UnpicklingError, RuntimeError)) as caught:
         algorithm.restore(checkpoint)
     assert path.name not in str(caught.value)
     safe_config()

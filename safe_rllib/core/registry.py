@@ -90,6 +90,8 @@ class Registry:
             patches.callback(patch(function, wrapper, is_method=is_method, unless=target.unless))
         if shim.additions:
             shim.additions(patches)
+        if shim.corrects:
+            logger.info("The correction %r may make results differ from stock: %s", shim.name, shim.summary)
         return Status(APPLIED, shim.summary)
 
     def _unless_disabled(self, name: str, wrapper: Wrapper) -> Wrapper:

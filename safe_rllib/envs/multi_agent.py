@@ -1,7 +1,7 @@
 """The adapter that gives a multi-agent env the API of the installed Ray."""
 
 from numbers import Integral
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List, Optional, Sequence
 
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
@@ -9,6 +9,8 @@ from safe_rllib.core import releases
 from safe_rllib.envs import protocol, spaces
 from safe_rllib.envs.adapter import Adapter
 from safe_rllib.envs.protocol import ALL
+
+_SPACES = ("observation_space", "action_space")
 
 
 def declared_agents(env: Any) -> List[Any]:
@@ -41,9 +43,7 @@ class MultiAgentAdapter(Adapter, MultiAgentEnv):  # type: ignore[misc]
         own = self._by_agent("action_space")
         action_spaces = own and {agent: self._convert_actions(space, library) for agent, space in own.items()}
         self.__dict__.update(observation_spaces=observation_spaces, action_spaces=action_spaces)
-        for name, by_agent in (("observation_space", observation_spaces), ("action_space", action_spaces)):
-            if self.__dict__[name] is None and by_agent:
-                self.__dict__[name] = library.spaces.Dict(list(by_agent.items()))
+        self.list_spaces_by_agent([name for name in _SPACES if self.__dict__[name] is None])
         observes, acts = (is_by_agent(space, agents) for space in (self.observation_space, self.action_space))
         self.__dict__.update(
             _obs_space_in_preferred_format=observes,
@@ -78,10 +78,10 @@ class MultiAgentAdapter(Adapter, MultiAgentEnv):  # type: ignore[misc]
         step = self._fitted(observations), rewards, terminated, truncated, infos
         return step if releases.uses_gymnasium() else protocol.four_parts_by_agent(step)
 
-    def list_spaces_by_agent(self) -> None:
+    def list_spaces_by_agent(self, names: Sequence[str] = _SPACES) -> None:
         """Early EnvRunners cannot take one space that all agents share."""
         library = releases.env_library()
-        for name in ("observation_space", "action_space"):
+        for name in names:
             by_agent = self.__dict__[f"{name}s"]
             if by_agent:
                 self.__dict__[name] = library.spaces.Dict(list(by_agent.items()))

@@ -94,10 +94,8 @@ def _report(
 
 
 def _update(wrapped: Original, learner: Any, args: Args, kwargs: Kwargs) -> Any:
-    checked, module_ids = (
-        vars(learner).setdefault(_CHECKED, set()),
-        learners.module_ids(first_argument(args, kwargs)),
-    )
+    checked = vars(learner).setdefault(_CHECKED, set())
+    module_ids = learners.module_ids(first_argument(args, kwargs))
     if checked.issuperset(module_ids):
         return wrapped(*args, **kwargs)
     with _tape.Watch() as watch:
