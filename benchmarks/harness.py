@@ -4,12 +4,15 @@ import itertools
 from typing import Any, Dict, Iterator, List, Tuple
 
 import numpy as np
+import torch
 from ray.rllib.algorithms.registry import ALGORITHMS
 
 import safe_rllib
 from safe_rllib.demo import toy
 
 RUNS = ("stock", "control", "guarded")
+
+torch.set_num_threads(1)  # More would contend with Ray's own processes, and drown the differences.
 
 
 def rounds() -> Iterator[Tuple[str, ...]]:

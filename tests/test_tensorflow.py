@@ -73,6 +73,20 @@ def test_inputs_become_the_same_tensors():
     assert repr(_convert_to_tf(batch)) == repr(stock)
 
 
+@lab.proves("tf_inputs", on="tf2")
+@pytest.mark.skipif(lab.RAY < (2, 6), reason="RLlib cannot concatenate tensors yet")
+@pytest.mark.parametrize("pieces", [1, 2])
+def test_pieces_become_the_same_minibatch(pieces):
+    from ray.rllib.policy.sample_batch import SampleBatch, concat_samples
+
+    piece = SampleBatch({"rewards": tf.range(3.0), "obs": {"tensor": tf.eye(3), "array": np.arange(3)}})
+    stock = concat_samples([piece] * pieces)
+    safe_config()
+    minibatch = concat_samples([piece] * pieces)
+    assert repr(dict(minibatch)) == repr(dict(stock))
+    assert not np.shares_memory(minibatch["obs"]["array"], piece["obs"]["array"])
+
+
 @pytest.mark.skipif(lab.FRAMEWORK != "tf", reason="only a static graph has sessions")
 def test_repeated_runs_give_what_the_session_gives_and_still_check_shapes():
     def runs(run):

@@ -1,7 +1,8 @@
-"""Turns a plain array into a tensor by the short way, which pays for the guards of traced tf2.
+"""Makes the tensors of a batch by the short way, which pays for the guards of traced tf2.
 
 Symptom: none. The tensors are the same.
 Cause: RLlib searches each column of each batch for nested values, which costs more than converting it.
+For each minibatch of a Learner, it also concatenates columns that are in one piece already.
 Upstream: https://github.com/ray-project/ray/blob/master/rllib/policy/eager_tf_policy.py
 """
 
@@ -24,12 +25,26 @@ def _convert(wrapped: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
     return wrapped(**kwargs)
 
 
+def _concatenate(wrapped: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
+    is_whole = (
+        len(args) == 1 and type(args[0]).__name__ == "EagerTensor"
+    )  # It cannot change, so can be shared.
+    return args[0] if is_whole else wrapped(*args, **kwargs)
+
+
 SHIM = Shim(
     name="tf_inputs",
-    summary="Turns plain arrays into tensors by the short way, which pays for the guards of traced tf2.",
+    summary="Makes the tensors of a batch by the short way, which pays for the guards of traced tf2.",
     targets=(
         Target(
             "ray.rllib.policy.eager_tf_policy:_convert_to_tf", _convert, ("x", "dtype"), needs="tensorflow"
+        ),
+        Target(
+            "ray.rllib.policy.sample_batch:_concat_values",
+            _concatenate,
+            since=(2, 6),
+            before=(2, 38),
+            needs="tensorflow",
         ),
     ),
 )
