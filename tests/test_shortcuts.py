@@ -1,5 +1,6 @@
 """The shims that only save time must give what stock gives."""
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -75,3 +76,17 @@ def test_checkpoint_holds_the_same_state(build, tmp_path, stack):
         return walk.state_of(restored)
 
     walk.assert_same(state(), state("checkpoint_work"))
+
+
+@lab.proves("checkpoint_work")
+def test_bounds_are_encoded_as_stock_encodes_them():
+    from ray.rllib.utils.serialization import _serialize_ndarray
+
+    zeros, grid = np.zeros(4, "float32"), np.arange(4.0).reshape(2, 2)
+    alike = [zeros, zeros.view("int32"), zeros.astype(">f4"), zeros.reshape(2, 2), zeros[:0], np.zeros(())]
+    arrays = [*alike, grid, np.asfortranarray(grid), grid.T, np.ones(10**5), [1, 2]] * 2
+    stock = list(map(_serialize_ndarray, arrays))
+    safe_config()
+    assert list(map(_serialize_ndarray, arrays)) == stock
+    zeros += 1
+    assert _serialize_ndarray(zeros) != stock[0]

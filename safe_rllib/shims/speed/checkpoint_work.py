@@ -2,16 +2,22 @@
 
 Symptom: none. The files and the weights are the same.
 Cause: a save collects the algorithm's metrics anew for each component, or copies the optimizer's moments
-only to write them. A restore copies the weights into the object store even if no remote runner fetches them.
+only to write them. It compresses the bounds of the same spaces each time. A restore copies the weights into
+the object store even if no remote runner fetches them.
 Upstream: https://github.com/ray-project/ray/blob/master/rllib/algorithms/algorithm.py
 """
 
+import functools
 import sys
-from typing import Any
+from typing import Any, List
+
+import numpy as np
 
 from safe_rllib.core import callers, releases
 from safe_rllib.core.patcher import Args, Kwargs, Original, intercept, intercept_shared
 from safe_rllib.core.shim import Shim, Target
+
+_LARGEST_REMEMBERED = 2**16  # Bytes.
 
 
 def _get_state(wrapped: Original, algorithm: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -50,6 +56,23 @@ def _get_policy_state(wrapped: Original, policy: Any, args: Args, kwargs: Kwargs
         return wrapped(*args, **kwargs)
 
 
+@functools.lru_cache(maxsize=64)
+def _remembered(content: bytes, dtype: Any, shape: Any) -> List[str]:
+    """The place for one array's text. It starts empty."""
+    return []
+
+
+def _encode_bounds(wrapped: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
+    array = kwargs["array"]
+    is_plain = type(array) is np.ndarray and array.dtype.kind in "biuf" and array.flags.c_contiguous
+    if not is_plain or array.nbytes > _LARGEST_REMEMBERED:
+        return wrapped(array)
+    text = _remembered(array.tobytes(), array.dtype, array.shape)
+    if not text:
+        text.append(wrapped(array))
+    return text[0]
+
+
 SHIM = Shim(
     name="checkpoint_work",
     summary="Leaves out work whose results a save or a restore throws away, which pays for their guards.",
@@ -59,5 +82,6 @@ SHIM = Shim(
             "ray.rllib.algorithms.algorithm:Algorithm.get_state", _get_state, ("components",), since=(2, 38)
         ),
         Target("ray.rllib.env.env_runner_group:EnvRunnerGroup.sync_weights", _sync_weights, since=(2, 38)),
+        Target("ray.rllib.utils.serialization:_serialize_ndarray", _encode_bounds, ("array",), since=(2, 1)),
     ),
 )
