@@ -35,6 +35,6 @@ def test_build_names_the_cause_and_the_command(build, workers):
 def test_the_variable_makes_it_work():
     pytest.importorskip("tf_keras")
     tests = ["tests/test_keras_predict.py", "tests/test_tf_models.py", "-k", "bit_for_bit or plain_object"]
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--framework=tf2", *tests]
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--framework=tf2", *tests]
     output = subprocess.check_output(command, env={**os.environ, "TF_USE_LEGACY_KERAS": "1"}, text=True)
     assert "4 passed" in output
