@@ -74,7 +74,7 @@ def test_inputs_become_the_same_tensors():
 
 
 @lab.proves("tf_inputs", on="tf2")
-@pytest.mark.skipif(lab.RAY < (2, 6), reason="RLlib cannot concatenate tensors yet")
+@lab.since(2, 6)
 @pytest.mark.parametrize("pieces", [1, 2])
 def test_pieces_become_the_same_minibatch(pieces):
     from ray.rllib.policy.sample_batch import SampleBatch, concat_samples

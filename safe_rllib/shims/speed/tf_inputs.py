@@ -26,9 +26,8 @@ def _convert(wrapped: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _concatenate(wrapped: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
-    is_whole = (
-        len(args) == 1 and type(args[0]).__name__ == "EagerTensor"
-    )  # It cannot change, so can be shared.
+    """A tensor cannot change, so a lone one can be shared."""
+    is_whole = len(args) == 1 and type(args[0]).__name__ == "EagerTensor"
     return args[0] if is_whole else wrapped(*args, **kwargs)
 
 
