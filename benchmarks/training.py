@@ -1,86 +1,67 @@
-"""Usage: python benchmarks/training.py WORKLOAD [--seconds N]
+"""Usage: python benchmarks/training.py WORKLOAD [--seconds N] [--gpu]
 
-Times whole training iterations, guarded against stock, with a second stock run as the control. The three
-algorithms have one seed and take turns, in an order that rotates. After the given time, they go on until
-the control is within 1%, for up to twice as long again.
+Times whole training iterations, guarded against stock, with a second stock run as the control. Each run is a
+program with a Ray of its own and the same seed, and the three share the machine in slices. After the given
+time, they go on until the control is within 1%, for up to twice as long again.
 """
 
 import argparse
-import gc
+import functools
 import logging
+import os
 import statistics
 import sys
 import tempfile
-import threading
 import time
 from typing import Any, Callable, Dict, List
 
 import harness
 import ray
+import slices
 from harness import RUNS
 from ray import tune
 from ray.rllib.utils.framework import try_import_tf
-from ray.util.queue import Queue
 from workloads import WORKLOADS, Workload
 
-Turn = Callable[[str], float]  # Trains one iteration of a run, and returns its seconds.
+import safe_rllib
+
+WARM_UP = 2  # Iterations, for tracing and for filling a replay buffer.
 
 
-def timed(run: str, train: Callable[[], Dict[str, Any]]) -> Any:
-    harness.switch(run)
-    gc.collect()
-    start = time.perf_counter()
-    result = train()
-    seconds = time.perf_counter() - start
-    assert ("safe_rllib" in result) == (run == "guarded")
-    return seconds, result
+def train(job: Workload, is_guarded: bool, pause: Callable[[], None]) -> None:
+    """Under Tune, an iteration lasts from one result to the next, so it includes Tune's own work."""
+
+    def on_result(result: Dict[str, Any]) -> None:
+        assert ("safe_rllib" in result) == is_guarded
+        if result["training_iteration"] >= WARM_UP:
+            pause()
+
+    class Pauses(tune.Callback):
+        def on_trial_result(self, result: Dict[str, Any], **_: Any) -> None:
+            on_result(result)
+
+    if job.framework.startswith("tf2"):
+        try_import_tf()[0].enable_eager_execution()
+    if is_guarded:
+        safe_rllib.safe_config()
+    parts = job.algorithm, job.stack, job.framework, job.settings, job.model
+    quiet = {"include_dashboard": False, "log_to_driver": False, "logging_level": logging.ERROR}
+    with ray.init(address="local", num_cpus=2, object_store_memory=2**29, **quiet):
+        if job.is_tuned:
+            config = harness.configure(*parts)
+            with tempfile.TemporaryDirectory() as folder:
+                tune.run(config.algo_class, config=config, callbacks=[Pauses()], verbose=0, storage_path=folder)
+        else:
+            algorithm = harness.build(*parts)
+            while True:
+                on_result(algorithm.train())
 
 
-def in_this_process(job: Workload) -> Turn:
-    algorithms = {}
-    for run in RUNS:
-        harness.switch(run)
-        algorithms[run] = harness.build(job.algorithm, job.stack, job.framework, job.settings, job.model)
-    gc.freeze()
-    return lambda run: timed(run, algorithms[run].train)[0]
-
-
-def under_tune(job: Workload) -> Turn:
-    """Each run is a trial, which waits for its turn. The time is that of `train()` in the trial's process."""
-    config = harness.configure(job.algorithm, job.stack, job.framework, job.settings, job.model)
-    turns, answers = {run: Queue() for run in RUNS}, Queue()
-
-    class Trial(config.algo_class):
-        def __init__(self, config: Dict[str, Any], **keywords: Any) -> None:
-            self.run = config["env_config"].pop("run")
-            harness.switch(self.run)
-            super().__init__(config, **keywords)
-            gc.freeze()
-
-        def train(self) -> Any:
-            turns[self.run].get()
-            seconds, result = timed(self.run, super().train)
-            answers.put(seconds)
-            return result
-
-    def turn(run: str) -> float:
-        time.sleep(0.05)  # Tune is still logging the last result.
-        turns[run].put(None)
-        return answers.get(timeout=300)
-
-    space = {**config.to_dict(), "env_config": {"run": tune.grid_search(list(RUNS))}}
-    keywords = {"config": space, "verbose": 0, "storage_path": tempfile.mkdtemp()}
-    threading.Thread(target=tune.run, args=[Trial], kwargs=keywords, daemon=True).start()
-    return turn
-
-
-def compare(turn: Turn, seconds: float) -> Dict[str, List[float]]:
-    for run in RUNS * 2:  # Tracing, and filling a replay buffer.
-        turn(run)
+def compare(programs: Dict[str, slices.Program], seconds: float) -> Dict[str, List[float]]:
     times, start = {run: [] for run in RUNS}, time.monotonic()
     for count, order in enumerate(harness.rounds(), start=1):
-        for run in order:
-            times[run].append(turn(run))
+        for run, taken in slices.race({run: programs[run] for run in order}).items():
+            times[run].append(taken)
         print(*(f"{run} {times[run][-1]:.3f} s" for run in RUNS), sep=", ", file=sys.stderr)
         is_steady = (
             abs(statistics.median(map(float.__truediv__, times["control"], times["stock"])) - 1) <= 0.01
@@ -94,14 +75,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--gpu", action="store_true", help="Update on a CUDA device.")
     arguments = parser.parse_args()
     job = WORKLOADS[arguments.workload]
-    if job.framework.startswith("tf2"):
-        try_import_tf()[0].enable_eager_execution()
-    ray.init(
-        address="local", num_cpus=4, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR
-    )
-    times = compare((under_tune if job.is_tuned else in_this_process)(job), arguments.seconds)
+    if arguments.gpu:
+        job.settings["num_gpus_per_learner" if job.stack == "new" else "num_gpus"] = 1
+    os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
+    mains = {run: functools.partial(train, job, run == "guarded") for run in RUNS}
+    with slices.started(mains) as programs:
+        times = compare(programs, arguments.seconds)
     stock = times["stock"]
     print(
         f"| `{arguments.workload}` | {ray.__version__} | {len(stock)} x {statistics.median(stock):.2f} s "

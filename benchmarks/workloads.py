@@ -78,7 +78,7 @@ WORKLOADS = {
     **{f"{name}-{stack}": own for stack in ("new", "old") for name, own in on(stack).items()},
     **{
         f"{name}-{framework}": on("old")[name]._replace(framework=framework)
-        for name in ("ppo", "dqn", "sac")
+        for name in ("ppo", "appo", "impala", "dqn", "sac")
         for framework in ("tf", "tf2-traced")
     },
     "ppo-tf2": Workload("PPO", "old", batch(32, minibatch=32, epochs=8), framework="tf2"),

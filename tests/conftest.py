@@ -21,6 +21,7 @@ def pytest_addoption(parser):
         choices=["torch", "tf", "tf2"],
         help="TensorFlow's graph and eager modes cannot share a process, so each needs a run of its own.",
     )
+    parser.addoption("--gpu", action="store_true", help="Train on a CUDA device, wherever one is enough.")
     parser.addoption("--proofs", metavar="SHIMS", help="Run only the proofs of these shims, or of 'all'.")
     parser.addoption("--evidence", metavar="FILE", help="Write what the proofs have shown, as JSON.")
 
@@ -31,6 +32,7 @@ def pytest_configure(config):
     search_path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ.update(
         LAB_FRAMEWORK=framework,
+        LAB_GPU="1" if config.getoption("--gpu") else "",
         PYTHONPATH=os.pathsep.join(search_path),
         OMP_NUM_THREADS="1",
         TF_CPP_MIN_LOG_LEVEL="3",

@@ -25,6 +25,7 @@ from safe_rllib.shims import SHIMS
 
 FRAMEWORK = os.environ["LAB_FRAMEWORK"]
 TORCH = FRAMEWORK == "torch"
+GPU = bool(os.environ.get("LAB_GPU"))
 if FRAMEWORK == "tf2":
     try_import_tf()[0].enable_eager_execution()
 
@@ -121,6 +122,8 @@ def config(name="PPO", stack="old", fault=None, model=None, disable=(), **settin
     }
     if new:
         common["learners"] = 0
+    if GPU and settings.get("learners", 0) < 2:  # NCCL needs a device for each Learner.
+        common["num_gpus_per_learner" if new else "num_gpus"] = 0.2  # Some tests run several algorithms.
     if name in ("DQN", "SAC"):
         common.update(_replay_settings(result, name, new))
     if name in ("APPO", "IMPALA"):  # Their learner threads are asynchronous.

@@ -62,6 +62,38 @@ def test_timers_keep_their_names():
     assert list(map(to_snake_case, names)) == stock
 
 
+COLUMN_FORMS = st.sampled_from(["plain", "packed", "packed rows", "nested", "nested and packed", "absent"])
+
+
+def column_of(form):
+    from ray.rllib.utils.compression import pack
+
+    rows = np.arange(6.0).reshape(3, 2)
+    if form.startswith("nested"):
+        return {"a": rows, "b": pack(rows) if "packed" in form else rows}
+    return {"plain": rows, "packed": pack(rows), "packed rows": np.array(list(map(pack, rows)))}[form]
+
+
+def decompressed(forms, columns):
+    from ray.rllib.policy.sample_batch import SampleBatch
+
+    named = zip(("obs", "new_obs", "state"), forms)
+    batch = SampleBatch({"rewards": np.ones(3)})
+    batch.update({name: column_of(form) for name, form in named if form != "absent"})
+    assert batch.decompress_if_needed(*columns) is batch
+    return sorted(batch.accessed_keys), repr(dict(batch))
+
+
+@lab.proves("plain_batches")
+@settings(max_examples=60)
+@given(st.tuples(*[COLUMN_FORMS] * 3), st.sampled_from([(), [{"state"}], ["obs"]]))
+def test_a_batch_is_decompressed_as_stock_does_it(forms, columns):
+    uninstall()
+    stock = decompressed(forms, columns)
+    safe_config()
+    assert decompressed(forms, columns) == stock
+
+
 @lab.proves("checkpoint_work")
 @each_sampler
 def test_checkpoint_holds_the_same_state(build, tmp_path, stack):

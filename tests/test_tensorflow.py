@@ -75,16 +75,28 @@ def test_inputs_become_the_same_tensors():
 
 @lab.proves("tf_inputs", on="tf2")
 @lab.since(2, 6)
-@pytest.mark.parametrize("pieces", [1, 2])
-def test_pieces_become_the_same_minibatch(pieces):
-    from ray.rllib.policy.sample_batch import SampleBatch, concat_samples
+@pytest.mark.parametrize("rows", [2, 5, 7])
+def test_a_learner_gets_the_same_minibatches(rows):
+    from ray.rllib.policy.sample_batch import SampleBatch
+    from ray.rllib.utils.minibatch_utils import MiniBatchCyclicIterator
 
-    piece = SampleBatch({"rewards": tf.range(3.0), "obs": {"tensor": tf.eye(3), "array": np.arange(3)}})
-    stock = concat_samples([piece] * pieces)
+    def minibatches():
+        np.random.seed(0)
+        kinds = ("bool", "uint8", "int64", "float16", "float64", "complex64")
+        columns = {kind: tf.cast(tf.range(5), kind) for kind in kinds}
+        nested = {"tensor": tf.eye(5), "array": np.arange(5), "text": tf.constant(list("abcde"))}
+        batch = SampleBatch({**columns, "obs": nested}).as_multi_agent()
+        for minibatch in MiniBatchCyclicIterator(batch, rows, 2):
+            own = minibatch.policy_batches["default_policy"]
+            assert not np.shares_memory(own["obs"]["array"], nested["array"])
+            with tf.GradientTape() as tape:  # As in a loss.
+                tape.watch(own["float64"])
+                first = own["float64"][0:1]
+            yield repr(dict(own)), repr(tape.gradient(first, own["float64"]))
+
+    stock = list(minibatches())
     safe_config()
-    minibatch = concat_samples([piece] * pieces)
-    assert repr(dict(minibatch)) == repr(dict(stock))
-    assert not np.shares_memory(minibatch["obs"]["array"], piece["obs"]["array"])
+    assert stock and list(minibatches()) == stock
 
 
 @pytest.mark.skipif(lab.FRAMEWORK != "tf", reason="only a static graph has sessions")
