@@ -1,8 +1,8 @@
 """Usage: python benchmarks/training.py WORKLOAD [--seconds N] [--gpu]
 
 Times whole training iterations, guarded against stock, with a second stock run as the control. Each run is a
-program with a Ray of its own and the same seed, and the three share the machine in slices. After the given
-time, they go on until the control is within 1%, for up to twice as long again.
+program with a Ray of its own and the same seed, and the three share the machine in slices. A process can be
+a percent faster or slower for all its life, so new ones are started until the pooled control is within 1%.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
-from typing import Any, Callable, Dict, List
+from typing import Any, Callable, Dict, Iterator, List
 
 import harness
 import ray
@@ -26,6 +26,7 @@ from workloads import WORKLOADS, Workload
 import safe_rllib
 
 WARM_UP = 2  # Iterations, for tracing and for filling a replay buffer.
+MOST_STARTS = 5
 
 
 def train(job: Workload, is_guarded: bool, pause: Callable[[], None]) -> None:
@@ -50,23 +51,33 @@ def train(job: Workload, is_guarded: bool, pause: Callable[[], None]) -> None:
         if job.is_tuned:
             config = harness.configure(*parts)
             with tempfile.TemporaryDirectory() as folder:
-                tune.run(config.algo_class, config=config, callbacks=[Pauses()], verbose=0, storage_path=folder)
+                tune.run(
+                    config.algo_class, config=config, callbacks=[Pauses()], verbose=0, storage_path=folder
+                )
         else:
             algorithm = harness.build(*parts)
             while True:
                 on_result(algorithm.train())
 
 
-def compare(programs: Dict[str, slices.Program], seconds: float) -> Dict[str, List[float]]:
-    times, start = {run: [] for run in RUNS}, time.monotonic()
-    for count, order in enumerate(harness.rounds(), start=1):
-        for run, taken in slices.race({run: programs[run] for run in order}).items():
-            times[run].append(taken)
-        print(*(f"{run} {times[run][-1]:.3f} s" for run in RUNS), sep=", ", file=sys.stderr)
-        is_steady = (
-            abs(statistics.median(map(float.__truediv__, times["control"], times["stock"])) - 1) <= 0.01
-        )
-        if count % 6 == 0 and time.monotonic() - start > seconds * (1 if is_steady else 3):
+def timed_rounds(job: Workload, seconds: float) -> Iterator[Dict[str, float]]:
+    mains = {run: functools.partial(train, job, run == "guarded") for run in RUNS}
+    with slices.started(mains) as programs:
+        end = time.monotonic() + seconds
+        for order in harness.rounds():
+            yield slices.race({run: programs[run] for run in order})
+            if time.monotonic() > end:
+                break
+
+
+def compare(job: Workload, seconds: float) -> Dict[str, List[float]]:
+    times = {run: [] for run in RUNS}
+    for _ in range(MOST_STARTS):
+        for taken in timed_rounds(job, seconds):
+            print(*(f"{run} {taken[run]:.3f} s" for run in RUNS), sep=", ", file=sys.stderr)
+            for run in RUNS:
+                times[run].append(taken[run])
+        if abs(harness.ratio(times["control"], times["stock"])[0] - 1) <= 0.01:
             break
     return times
 
@@ -74,16 +85,14 @@ def compare(programs: Dict[str, slices.Program], seconds: float) -> Dict[str, Li
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--seconds", type=float, default=30, help="How long each start is timed.")
     parser.add_argument("--gpu", action="store_true", help="Update on a CUDA device.")
     arguments = parser.parse_args()
     job = WORKLOADS[arguments.workload]
     if arguments.gpu:
         job.settings["num_gpus_per_learner" if job.stack == "new" else "num_gpus"] = 1
     os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
-    mains = {run: functools.partial(train, job, run == "guarded") for run in RUNS}
-    with slices.started(mains) as programs:
-        times = compare(programs, arguments.seconds)
+    times = compare(job, arguments.seconds)
     stock = times["stock"]
     print(
         f"| `{arguments.workload}` | {ray.__version__} | {len(stock)} x {statistics.median(stock):.2f} s "

@@ -67,6 +67,7 @@ def on(stack: str) -> Dict[str, Workload]:
         "2-policies": Workload("PPO", stack, agents(2, 128)),
         "20-policies": Workload("PPO", stack, agents(20, 16)),
         "appo": Workload("APPO", stack, ASYNCHRONOUS),
+        "remote-appo": Workload("APPO", stack, {"workers": 1, "min_sample_timesteps_per_iteration": 2000}),
         "impala": Workload("IMPALA", stack, ASYNCHRONOUS),
         "dqn": Workload("DQN", stack, replay(40, stack)),
         "sac": Workload("SAC", stack, replay(10, stack)),

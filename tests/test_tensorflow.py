@@ -68,9 +68,10 @@ def test_inputs_become_the_same_tensors():
 
     columns = {kind: np.ones((2, 3), kind) for kind in ("bool", "uint8", "int64", "float32", "float64")}
     batch = SampleBatch({**columns, "nested": {"tensor": tf.ones(2), "strided": np.arange(4)[::2]}})
-    stock = _convert_to_tf(batch)
+    calls = [(batch,), (None,), (True,), (7,), (2**40,), (7, tf.int64), (tf.constant(7), tf.int64)]
+    stock = [_convert_to_tf(*call) for call in calls]
     safe_config()
-    assert repr(_convert_to_tf(batch)) == repr(stock)
+    assert repr([_convert_to_tf(*call) for call in calls]) == repr(stock)
 
 
 @lab.proves("tf_inputs", on="tf2")

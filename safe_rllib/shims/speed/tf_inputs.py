@@ -17,12 +17,11 @@ from safe_rllib.core.shim import Shim, Target
 
 
 def _convert(wrapped: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
-    value, tf = kwargs["x"], frameworks.tensorflow()
-    if kwargs["dtype"] is None:
-        if type(value) is np.ndarray:
-            return tf.constant(value)
-        if isinstance(value, tf.Tensor):
-            return value
+    value, dtype, tf = kwargs["x"], kwargs["dtype"], frameworks.tensorflow()
+    if type(value) in (bool, int) or (type(value) is np.ndarray and dtype is None):
+        return tf.constant(value, dtype)
+    if value is None or isinstance(value, tf.Tensor):
+        return value
     return wrapped(**kwargs)
 
 
