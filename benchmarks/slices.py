@@ -69,7 +69,8 @@ class Program:
 
     def end(self) -> None:
         self.resume()
-        self._pipe.send(False)
+        with contextlib.suppress(BrokenPipeError):
+            self._pipe.send(False)
         self._process.join(30)
         self._process.kill()
 

@@ -54,6 +54,7 @@ def replay(steps: int, stack: str) -> Dict[str, Any]:
 
 
 ASYNCHRONOUS = {"workers": 0, "min_sample_timesteps_per_iteration": 500}
+ASYNCHRONOUS_REMOTE = {"workers": 1, "min_sample_timesteps_per_iteration": 2000}
 LARGE = {"fcnet_hiddens": [1536, 1536]}
 
 
@@ -67,7 +68,7 @@ def on(stack: str) -> Dict[str, Workload]:
         "2-policies": Workload("PPO", stack, agents(2, 128)),
         "20-policies": Workload("PPO", stack, agents(20, 16)),
         "appo": Workload("APPO", stack, ASYNCHRONOUS),
-        "remote-appo": Workload("APPO", stack, {"workers": 1, "min_sample_timesteps_per_iteration": 2000}),
+        "remote-appo": Workload("APPO", stack, ASYNCHRONOUS_REMOTE),
         "impala": Workload("IMPALA", stack, ASYNCHRONOUS),
         "dqn": Workload("DQN", stack, replay(40, stack)),
         "sac": Workload("SAC", stack, replay(10, stack)),
@@ -79,9 +80,13 @@ WORKLOADS = {
     **{f"{name}-{stack}": own for stack in ("new", "old") for name, own in on(stack).items()},
     **{
         f"{name}-{framework}": on("old")[name]._replace(framework=framework)
-        for name in ("ppo", "appo", "impala", "dqn", "sac")
+        for name in ("ppo", "dqn", "sac")
         for framework in ("tf", "tf2-traced")
     },
+    **{f"{name}-tf": on("old")[name]._replace(framework="tf") for name in ("appo", "impala")},
+    # With no remote worker, stock RLlib's sampling disturbs the learner thread while that is being traced.
+    "remote-appo-tf2-traced": Workload("APPO", "old", ASYNCHRONOUS_REMOTE, framework="tf2-traced"),
+    "remote-impala-tf2-traced": Workload("IMPALA", "old", ASYNCHRONOUS_REMOTE, framework="tf2-traced"),
     "ppo-tf2": Workload("PPO", "old", batch(32, minibatch=32, epochs=8), framework="tf2"),
     "ppo-tf2-learner": Workload(
         "PPO", "new", batch(256, envs=16, rollout_fragment_length=16, epochs=10), framework="tf2-traced"

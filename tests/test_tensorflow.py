@@ -5,12 +5,14 @@ import pytest
 from ray.rllib.models.tf.tf_modelv2 import TFModelV2
 
 from safe_rllib import safe_config
-from safe_rllib.shims.updates._sessions import Runner
+from safe_rllib.core.sessions import Runner
 
 import lab
 
 pytestmark = pytest.mark.skipif(lab.TORCH, reason="needs --framework=tf or tf2")
 old_stacks = pytest.mark.parametrize("stack", [stack for stack in lab.STACKS if "old" in stack])
+needs_eager_mode = pytest.mark.skipif(lab.FRAMEWORK != "tf2", reason="a static graph is fed with arrays")
+needs_sessions = pytest.mark.skipif(lab.FRAMEWORK != "tf", reason="only a static graph has sessions")
 tf = lab.try_import_tf()[1]
 
 
@@ -60,7 +62,7 @@ def test_routine_overflow_of_a_loss_scale_is_no_fault(build, warnings, stack):
     assert np.array_equal(before, lab.weights(algorithm))
 
 
-@pytest.mark.skipif(lab.FRAMEWORK != "tf2", reason="only eager policies convert their inputs")
+@needs_eager_mode
 @lab.proves("tf_inputs", on="tf2")
 def test_inputs_become_the_same_tensors():
     from ray.rllib.policy.eager_tf_policy import _convert_to_tf
@@ -74,6 +76,7 @@ def test_inputs_become_the_same_tensors():
     assert repr([_convert_to_tf(*call) for call in calls]) == repr(stock)
 
 
+@needs_eager_mode
 @lab.proves("tf_inputs", on="tf2")
 @lab.since(2, 6)
 @pytest.mark.parametrize("rows", [2, 5, 7])
@@ -100,7 +103,21 @@ def test_a_learner_gets_the_same_minibatches(rows):
     assert stock and list(minibatches()) == stock
 
 
-@pytest.mark.skipif(lab.FRAMEWORK != "tf", reason="only a static graph has sessions")
+@needs_sessions
+@lab.proves("tf_actions", on="tf")
+@pytest.mark.parametrize("model", [{}, {"use_lstm": True, "lstm_use_prev_reward": True, "lstm_cell_size": 4}])
+def test_a_static_graph_samples_the_same_rows(build, model):
+    def rows(*disable):
+        algorithm = build(safe_config(lab.config(model=model), disable=disable))
+        batch, policy = lab.sample(algorithm), algorithm.get_policy()
+        inputs = np.ones(2, "float32"), policy.get_initial_state()
+        greedy = [policy.compute_single_action(*inputs, prev_reward=0.0, explore=False) for _ in range(2)]
+        return [batch[key].tolist() for key in ("actions", "action_logp", "advantages")], repr(greedy)
+
+    assert rows() == rows("tf_actions")
+
+
+@needs_sessions
 def test_repeated_runs_give_what_the_session_gives_and_still_check_shapes():
     def runs(run):
         with tf.Graph().as_default(), tf.compat.v1.Session() as session:

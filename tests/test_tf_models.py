@@ -220,8 +220,10 @@ def test_rllibs_own_models_raise_no_alarm_even_as_a_users_class(build, warnings,
 
 @pytest.mark.skipif(lab.RAY < (2, 10), reason="earlier releases name their module specs otherwise")
 @pytest.mark.parametrize("stack", lab.NEW_STACKS)
-@pytest.mark.parametrize("is_hidden", [True, False])
-def test_learner(build, warnings, stack, is_hidden):
+@pytest.mark.parametrize(
+    ("is_hidden", "learners"), [(True, 0), (False, 0), pytest.param(True, 1, marks=pytest.mark.slow)]
+)
+def test_learner(build, warnings, stack, is_hidden, learners):
     from ray.rllib.algorithms.ppo.tf.ppo_tf_rl_module import PPOTfRLModule
 
     class Module(PPOTfRLModule):
@@ -233,10 +235,11 @@ def test_learner(build, warnings, stack, is_hidden):
         def _forward_train(self, batch):
             return super()._forward_train({"obs": self.extra.layer(batch["obs"])})
 
-    algorithm = build(safe_config(lab.with_module(lab.config(stack=stack), Module)))
+    algorithm = build(safe_config(lab.with_module(lab.config(stack=stack, learners=learners), Module)))
     if is_hidden:
         with pytest.raises(SafeRLlibError, match=r"self.extra.layer is in use"):
             algorithm.train()
     else:
         algorithm.train()
+    algorithm.learner_group.shutdown()  # RLlib leaves that to the garbage collector, which may outlive Ray.
     assert not warnings()

@@ -19,8 +19,9 @@ import tree
 from safe_rllib.core import frameworks
 from safe_rllib.core.ledger import ledger_of, policy_id_of
 from safe_rllib.core.patcher import Args, Kwargs, Original, View, attach, intercept
+from safe_rllib.core.sessions import Runner
 from safe_rllib.core.shim import Shim, Target
-from safe_rllib.shims.updates import _sessions, _tensorflow
+from safe_rllib.shims.updates import _tensorflow
 from safe_rllib.shims.updates._tensorflow import Check, Pair, pairs_in
 
 _being_built: "contextvars.ContextVar[Optional[Gate]]" = contextvars.ContextVar("gate", default=None)
@@ -33,7 +34,7 @@ class Gate:
         self.raw: List[Pair] = []
         self.check: Optional[Check] = None
         self._policy = policy
-        self._run = _sessions.Runner()
+        self._run = Runner()
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Runs a static graph's update without checking its fetches and feeds anew, which pays for the guard."""
+"""Runs a static graph without checking the same fetches and feeds anew, which pays for the guards."""
 
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
