@@ -92,6 +92,7 @@ def main() -> None:
     if arguments.gpu:
         job.settings["num_gpus_per_learner" if job.stack == "new" else "num_gpus"] = 1
     os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
+    os.environ.update(RAY_worker_niceness="0")  # Or they starve while three drivers warm up.
     times = compare(job, arguments.seconds)
     stock = times["stock"]
     print(

@@ -54,7 +54,7 @@ def replay(steps: int, stack: str) -> Dict[str, Any]:
 
 
 ASYNCHRONOUS = {"workers": 0, "min_sample_timesteps_per_iteration": 500}
-ASYNCHRONOUS_REMOTE = {"workers": 1, "min_sample_timesteps_per_iteration": 2000}
+ASYNCHRONOUS_REMOTE = {**ASYNCHRONOUS, "workers": 1}
 LARGE = {"fcnet_hiddens": [1536, 1536]}
 
 
