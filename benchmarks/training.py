@@ -7,6 +7,7 @@ a percent faster or slower for all its life, so new ones are started until the p
 
 import argparse
 import functools
+import gc
 import logging
 import os
 import statistics
@@ -93,6 +94,7 @@ def main() -> None:
         job.settings["num_gpus_per_learner" if job.stack == "new" else "num_gpus"] = 1
     os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
     os.environ.update(RAY_worker_niceness="0")  # Or they starve while three drivers warm up.
+    gc.freeze()  # A full collection of the imported modules takes as long as an iteration.
     times = compare(job, arguments.seconds)
     stock = times["stock"]
     print(
