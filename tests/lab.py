@@ -1,5 +1,6 @@
 """Small configs for every release and framework, ways to spoil a run, and probes into an algorithm."""
 
+import copy
 import json
 import math
 import os
@@ -40,6 +41,10 @@ WITHOUT_LIBRARY = Path(__file__).with_name("without_library")
 SAMPLERS = ["old", "new"] if RAY >= (2, 38) else ["old"]
 each_sampler = pytest.mark.parametrize("stack", SAMPLERS)
 each_stack = pytest.mark.parametrize("stack", STACKS)
+
+
+def cpu_only(reason):
+    return pytest.mark.skipif(GPU, reason=f"on a GPU, {reason}")
 
 
 def since(*release):
@@ -221,6 +226,13 @@ def trainer(algorithm, policy_id="default_policy"):
 def network(algorithm, policy_id="default_policy"):
     owner = trainer(algorithm, policy_id)
     return owner.module[policy_id] if releases.local_learners(algorithm) else owner.model
+
+
+def target_as_on_a_gpu(algorithm):
+    """Returns the target network in use. As on a GPU, it is now a copy of the policy's `target_model`."""
+    policy = algorithm.get_policy()
+    policy.target_models = {policy.model: copy.deepcopy(policy.target_models[policy.model])}
+    return policy.target_models[policy.model]
 
 
 def flat(structure):

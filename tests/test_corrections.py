@@ -125,6 +125,7 @@ def test_local_evaluation_uses_the_training_filter(build, stack):
     assert count() > 200
 
 
+@lab.cpu_only("stock RLlib copies the weights")
 @lab.proves("weight_snapshots")
 def test_weights_snapshot_stays_as_it_was(build):
     def drift():

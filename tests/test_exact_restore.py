@@ -113,6 +113,16 @@ def test_going_back_in_a_trained_algorithm(build, tmp_path, stack, name, way):
 
 
 @pytest.mark.torch_only
+def test_target_network_in_use_on_a_gpu_is_the_one_saved(build, tmp_path):
+    safe_config()
+    original, fresh = build(lab.config("SAC")), build(lab.config("SAC", seed=1))
+    saved, restored = lab.target_as_on_a_gpu(original), lab.target_as_on_a_gpu(fresh)
+    original.train()
+    fresh.restore(lab.save(original, tmp_path))
+    assert np.array_equal(lab.flat(saved.state_dict()), lab.flat(restored.state_dict()))
+
+
+@pytest.mark.torch_only
 @each_sampler
 @lab.proves("exact_restore")
 def test_stock_loses_state_and_we_say_so_once(build, tmp_path, stack, warnings):

@@ -1,4 +1,4 @@
-"""On a CUDA device the guard waits for the GPU at most once in an update. None of this starts Ray."""
+"""On a CUDA device the guard waits for the GPU at most once in an update."""
 
 import math
 import warnings
@@ -66,7 +66,7 @@ def learner_update():
 
 
 @pytest.mark.parametrize("make", [policy_update, learner_update])
-def test_guard_adds_at_most_one_host_sync_and_skips(make):
+def test_guard_adds_at_most_one_host_sync_and_skips(local_ray, make):
     update, network = make()
     assert next(network.parameters()).is_cuda
     update(1.0)()

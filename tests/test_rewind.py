@@ -36,7 +36,7 @@ def test_goes_back_several_iterations_a_bounded_number_of_times(build, warnings,
     assert np.array_equal(fifth[~is_learning_rate], lab.snapshot(algorithm)[~is_learning_rate])
     if stack == "new" and lab.RAY >= (2, 40):
         sampler, learner = algorithm.env_runner.module.state_dict(), lab.network(algorithm).state_dict()
-        assert all((learner[name] == weight).all() for name, weight in sampler.items())
+        assert all((learner[name].cpu() == weight).all() for name, weight in sampler.items())
     assert sum("Rewound to the weights of iteration 5" in warning for warning in warnings()) == 3
 
 
@@ -72,6 +72,19 @@ def test_run_outlives_a_stall_only_if_it_may_rewind(build):
     algorithm = build(safe_config(config, on_divergence="rewind"))
     assert algorithm.train()["safe_rllib"]["rewinds"] == 1
     assert learning_rate(algorithm) == pytest.approx(0.001)
+
+
+@pytest.mark.torch_only
+def test_target_network_in_use_on_a_gpu_goes_back_too(build):
+    algorithm = build(safe_config(lab.config("SAC"), on_divergence="rewind"))
+    target = lab.target_as_on_a_gpu(algorithm)
+    _snapshots.forget(algorithm.get_policy())
+    _snapshots.save(algorithm.get_policy())
+    before = lab.flat(target.state_dict())
+    algorithm.train()
+    assert not np.array_equal(before, lab.flat(target.state_dict()))
+    _snapshots.rewind(algorithm.get_policy(), 0.1)
+    assert np.array_equal(before, lab.flat(target.state_dict()))
 
 
 def test_never_goes_back_beyond_a_restored_checkpoint(build, tmp_path):

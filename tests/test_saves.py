@@ -58,6 +58,7 @@ def killed_save(algorithm, folder, event_number):
 
 @since(2, 7)
 @pytest.mark.skipif(sys.version_info < (3, 8), reason="needs audit hooks")
+@lab.cpu_only("a forked process cannot read the weights")
 @each_sampler
 def test_save_that_is_killed_at_any_point_leaves_a_whole_checkpoint(build, tmp_path, stack):
     safe_config()

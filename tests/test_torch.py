@@ -97,6 +97,7 @@ def test_running_statistics_are_put_back(build, stack):
     algorithm = build(lab.config(stack=stack))
     layers = [layer for layer in lab.network(algorithm).modules() if isinstance(layer, torch.nn.Linear)]
     norm = layers[0].norm = torch.nn.BatchNorm1d(layers[0].out_features, affine=False)
+    norm.to(layers[0].weight.device)
     norm._non_persistent_buffers_set.update(norm._buffers)  # The workers' networks have no such layer.
     factor = [math.nan]
     layers[0].register_forward_hook(

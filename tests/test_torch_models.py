@@ -83,6 +83,10 @@ def line_of(function, offset):
     return re.escape(f"{__file__}, line {function.__code__.co_firstlineno + offset}")
 
 
+leaves_layers_behind = lab.cpu_only("torch refuses a layer that the model does not take along")
+
+
+@leaves_layers_behind
 @each_sampler
 @pytest.mark.parametrize(
     ("make", "pick", "path"),
@@ -101,6 +105,7 @@ def test_layer_held_out_of_sight(build, stack, make, pick, path):
         build(safe_config(chosen)).train()
 
 
+@leaves_layers_behind
 @each_sampler
 def test_tensor_that_is_no_parameter(build, stack):
     chosen = config(
@@ -123,6 +128,7 @@ def new_parameter(net, rows):
     return net.head(rows @ nn.Parameter(torch.ones(2, 8)))
 
 
+@leaves_layers_behind
 @each_sampler
 @pytest.mark.parametrize("run", [new_layer, late_layer, new_parameter])
 def test_layer_made_in_forward(build, stack, run):
@@ -169,7 +175,7 @@ def body_without_gradients(net, rows):
 
 
 def body_through_lists(net, rows):
-    return net.head(torch.tensor(net.body(rows).tolist()))
+    return net.head(rows.new_tensor(net.body(rows).tolist()))
 
 
 @each_sampler
@@ -187,6 +193,7 @@ def test_cut_that_may_be_meant_gets_one_warning(build, warnings, stack, run, why
     assert re.search(f"self.body gets no gradient.*{why}.*requires_grad_", warning)
 
 
+@leaves_layers_behind
 @pytest.mark.slow
 @lab.since(2, 40)
 def test_remote_learner_reports_to_the_driver(build, warnings):
@@ -218,7 +225,7 @@ class Healthy(nn.Module):
         self.encoder.train(len(rows) > 1)
         with torch.no_grad():
             target = self.target_encoder(rows)
-        features = self.shared[0](rows) + self.frozen[0](rows) + self.scripted(rows) + target
+        features = self.shared[0](rows) + self.frozen[0].to(rows)(rows) + self.scripted(rows) + target
         self.value_head(features)
         self.logged = features.detach().mean()
         return features
@@ -248,6 +255,7 @@ def test_compiled_layer_is_left_alone(build, warnings):
     assert moves(algorithm, lambda net: net.body) and not warnings()
 
 
+@leaves_layers_behind
 def test_encoder_that_another_policy_trains(build, warnings):
     encoders = []
 

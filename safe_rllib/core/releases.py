@@ -248,6 +248,12 @@ def loaded_policies(worker: Any) -> Dict[str, Any]:
     return {} if policy_map is None else dict(policy_map.cache)
 
 
+def target_networks(policy: Any) -> List[Any]:
+    """Those in use. On GPUs a torch policy has a copy on each, and never updates its `target_model`."""
+    networks = vars(policy).get("target_models") or {None: vars(policy).get("target_model")}
+    return list({id(network): network for network in networks.values() if network is not None}.values())
+
+
 def spaces(algorithm: Any) -> List[Tuple[Any, Any]]:
     """The observation and action space of each policy or module."""
     policies = [policy for worker in local_workers(algorithm) for policy in loaded_policies(worker).values()]

@@ -13,7 +13,7 @@ from typing import Any, Dict, Iterator, List, Tuple
 import numpy as np
 import tree
 
-from safe_rllib.core import frameworks
+from safe_rllib.core import frameworks, releases
 from safe_rllib.shims.state import _keras_moments
 
 Path = Tuple[Any, ...]
@@ -150,13 +150,12 @@ def _write(trainer: Any, holder: Any, value: Any) -> None:
 
 def _target_networks(trainer: Any) -> List[List[Any]]:
     """The tensors of an old-stack policy's target network, for each GPU. A Learner's are in its modules."""
-    target = vars(trainer).get("target_model")
-    if target is None:
-        return []
-    if trainer.framework != "torch":
-        return [frameworks.listed(target.variables)]
-    towers = [tower for tower in vars(trainer).get("target_models", {}).values() if tower is not target]
-    return [list(network.state_dict().values()) for network in (target, *towers)]
+    return [
+        list(network.state_dict().values())
+        if trainer.framework == "torch"
+        else frameworks.listed(network.variables)
+        for network in releases.target_networks(trainer)
+    ]
 
 
 def _is_scheduler(value: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Callable, Deque, List
 
 import tree
 
-from safe_rllib.core import frameworks, learners
+from safe_rllib.core import frameworks, learners, releases
 from safe_rllib.core.errors import ConfigError
 from safe_rllib.core.patcher import attach
 
@@ -71,10 +71,8 @@ def _optimizers(trainer: Any) -> List[Any]:
 
 def _networks(trainer: Any) -> List[Any]:
     if _is_learner(trainer):
-        return [
-            module for module in learners.modules(trainer).values() if callable(module)
-        ]  # Not heuristic ones.
-    return [network for network in (trainer.model, vars(trainer).get("target_model")) if network is not None]
+        return list(filter(callable, learners.modules(trainer).values()))  # A heuristic module is not.
+    return [trainer.model, *releases.target_networks(trainer)]
 
 
 def _copy_torch(trainer: Any) -> Restore:

@@ -7,6 +7,7 @@ Upstream: https://github.com/ray-project/ray/blob/master/rllib/policy/torch_poli
 
 from typing import Any, Callable, List, Sequence, Tuple
 
+from safe_rllib.core import releases
 from safe_rllib.core.ledger import ledger_of, policy_id_of
 from safe_rllib.core.patcher import Args, Kwargs, Original, Wrapper, first_argument
 from safe_rllib.core.shim import Shim, Target
@@ -76,7 +77,7 @@ def _guard(batches_of: Callable[[Any, Args, Kwargs], Any]) -> Wrapper:
         outer = _torch.current_update.get()
         if outer is not None and outer.owner is policy:
             return wrapped(*args, **kwargs)
-        buffers = _torch.Buffers([policy.model, *vars(policy).get("target_models", {}).values()])
+        buffers = _torch.Buffers([policy.model, *releases.target_networks(policy)])
         with PolicyUpdate(policy) as update:
             # DDPPO's workers must agree, so they judge only the average, which they share after clipping.
             if not policy.distributed_world_size:
