@@ -1,9 +1,9 @@
 """Small configs for every release and framework, ways to spoil a run, and probes into an algorithm."""
 
-import copy
 import json
 import math
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -231,7 +231,7 @@ def network(algorithm, policy_id="default_policy"):
 def target_as_on_a_gpu(algorithm):
     """Returns the target network in use. As on a GPU, it is now a copy of the policy's `target_model`."""
     policy = algorithm.get_policy()
-    policy.target_models = {policy.model: copy.deepcopy(policy.target_models[policy.model])}
+    policy.target_models = {policy.model: pickle.loads(pickle.dumps(policy.target_models[policy.model]))}
     return policy.target_models[policy.model]
 
 
