@@ -78,7 +78,7 @@ def test_inputs_become_the_same_tensors():
 
 @needs_eager_mode
 @lab.proves("tf_inputs", on="tf2")
-@lab.since(2, 6)
+@pytest.mark.skipif(not (2, 6) <= lab.RAY < (2, 38), reason="the shim leaves the minibatches alone")
 @pytest.mark.parametrize("rows", [2, 5, 7])
 def test_a_learner_gets_the_same_minibatches(rows):
     from ray.rllib.policy.sample_batch import SampleBatch
