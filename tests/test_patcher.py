@@ -50,6 +50,19 @@ def test_closure_with_variable_arguments():
     undo()
 
 
+@pytest.mark.filterwarnings("error")
+def test_generator_stays_one():
+    calls = []
+
+    def count(end):
+        yield from range(end)
+
+    undo = patch(count, spy(calls), is_method=False)
+    assert inspect.isgeneratorfunction(count)
+    assert (list(count(3)), calls) == ([0, 1, 2], [(None, (), {"end": 3})])
+    undo()
+
+
 def test_unless_bypasses_the_wrapper():
     calls = []
 

@@ -190,6 +190,8 @@ def _trampoline(
     call = f"{wrapper}({wrapped}, {instance}, ({args}), {{{kwargs}}})"
     if unless:
         call = f"{original}({', '.join(signature.parameters)}) if {unless} else {call}"
+    if inspect.isgeneratorfunction(function):  # Python 3.13 deprecates giving it code of another kind.
+        call = f"(yield from ({call}))"
     source = _TRAMPOLINE.format(
         cells=", ".join(function.__code__.co_freevars), name=function.__name__, signature=signature, call=call
     )
