@@ -61,7 +61,7 @@ class Cell(NamedTuple):
     name: str
     ray: Optional[str]  # One of `RELEASES`, with the dependencies of its day. `None` is today's newest.
     python: str
-    torch: str  # Installed whatever the day: these releases have small wheels that need no CUDA.
+    torch: str  # Installed whatever the day, so that the cells share a few large downloads.
     packages: Tuple[str, ...]
     runs: Tuple[str, ...]  # Commands. TensorFlow's graph and eager modes cannot share a process.
 
@@ -124,13 +124,12 @@ CELLS = (
     _in_ci("2.34.0", "test_config_names"),
     _in_ci("2.4.0", "test_env_values"),
     _in_ci("2.2.0", "test_adapters"),
-    Cell("newest-python", None, "3.14", "2.13.0", (), (_torch("test_adapters"),)),
     Cell(  # The README's command has the other torch tests.
         "newest",
         None,
-        "3.11",
-        "2.13.0",
-        ("tensorflow", "tf-keras", "pettingzoo", "pygame", "gym-anytrading==1.3.2", "gym-minigrid==1.0.3"),
+        "3.14",
+        "2.*",
+        ("tensorflow", "tf-keras", "pettingzoo", "pygame-ce", "gym-anytrading==1.3.2", "gym-minigrid==1.0.3"),
         (
             "pytest -k 'test_install or pettingzoo or published'",
             "pytest --framework=tf2 tests/test_keras_3.py",

@@ -216,7 +216,8 @@ class Healthy(nn.Module):
     def __init__(self):
         super().__init__()
         self.encoder = nn.Sequential(linear(), nn.Dropout(0.3), nn.BatchNorm1d(8))
-        self.scripted = torch.jit.script(nn.Sequential(linear()))
+        script = getattr(torch.jit, "script", nn.Sequential)  # torch 2.16 has no TorchScript.
+        self.scripted = script(nn.Sequential(linear()))
         self.shared, self.frozen = [self.encoder], [linear().requires_grad_(False)]
         self.target_encoder, self.spare, self.unused = linear(), linear(), [linear()]
         self.value_head, self.log_std = nn.Linear(8, 1), nn.Parameter(torch.zeros(2))

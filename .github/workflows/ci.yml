@@ -23,12 +23,11 @@ jobs:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
         with:
-          python-version: "3.11"
           activate-environment: true
       - run: uv pip install -e ".[dev]" && .ci/check
       - id: cells
         env:
-          ONLY: ${{ github.event_name == 'schedule' && 'newest newest-python' || '' }}
+          ONLY: ${{ github.event_name == 'schedule' && 'newest' || '' }}
         run: echo "names=$(xargs python compat/run.py --list <<< "$ONLY")" >> "$GITHUB_OUTPUT"
 
   tests:
@@ -38,9 +37,8 @@ jobs:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
         with:
-          python-version: "3.11"
           activate-environment: true
-      - run: uv pip install --compile-bytecode -e ".[test]" torch==2.13.0
+      - run: uv pip install --compile-bytecode -e ".[test]" torch
       - run: sudo -E env "PATH=$PATH" .ci/loopback-only pytest -q
 
   cell:
@@ -55,6 +53,4 @@ jobs:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
       - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
       - run: sudo -E env "PATH=$PATH" python compat/run.py "${{ matrix.cell }}"
