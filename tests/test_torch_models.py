@@ -248,7 +248,9 @@ def test_healthy_model_is_untouched_and_raises_no_alarm(build, warnings, name, s
 
 
 @pytest.mark.skipif(not hasattr(torch, "compile"), reason="needs torch 2")
-def test_compiled_layer_is_left_alone(build, warnings):
+def test_compiled_layer_is_left_alone(build, warnings, monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)  # Compiling clears it.
+
     def make():
         return torch.compile(linear(), backend="eager", fullgraph=True)
 

@@ -56,6 +56,8 @@ IGNORED = (
     ),
 )
 KEPT = ("running_stats", "last_update_ts", "_last_update")
+# On a GPU, an old-stack policy works with copies of these, and leaves them as they were built.
+UNUSED = ("unwrapped_model", "model_variables", "target_model", "target_model_variables") * lab.GPU
 OWN_CLASSES = ("ray.rllib", "torch.optim", "torch.nn")
 
 
@@ -86,7 +88,7 @@ def children(value):
         dict.items(value) if isinstance(value, dict) else {**getattr(value, "__dict__", {}), **slots}.items()
     )
     named = [(key if isinstance(key, str) else index, child) for index, (key, child) in enumerate(items)]
-    return [pair for pair in named if is_state(str(pair[0]))]
+    return [pair for pair in named if is_state(str(pair[0])) and pair[0] not in UNUSED]
 
 
 def is_state(name):
