@@ -129,7 +129,10 @@ CELLS = (
         None,
         "3.14",
         "2.*",
-        ("tensorflow", "tf-keras", "pettingzoo", "pygame-ce", "gym-anytrading==1.3.2", "gym-minigrid==1.0.3"),
+        (
+            *("tensorflow", "tf-keras", "numpy<2.6"),  # TensorFlow 2.22 cannot be imported with a later one.
+            *("pettingzoo", "pygame-ce", "gym-anytrading==1.3.2", "gym-minigrid==1.0.3"),
+        ),
         (
             "pytest -k 'test_install or pettingzoo or published'",
             "pytest --framework=tf2 tests/test_keras_3.py",

@@ -52,6 +52,7 @@ def test_it_works_when_ray_cannot_be_imported(tmp_path):
     [
         ({"ray": "2.2.0", "numpy": "1.24.1", "torch": "1.12.1"}, "numpy<1.24"),
         ({"ray": "2.40.0", "tensorflow": "2.16.1"}, "tf-keras"),
+        ({"ray": "2.60.1", "tensorflow": "2.22.1", "numpy": "2.6.0", "torch": "2.16.0"}, "numpy<2.6"),
         ({"ray": "2.40.0"}, "torch"),
     ],
 )

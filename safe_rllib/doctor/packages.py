@@ -55,6 +55,8 @@ def broken_combinations(versions: Versions) -> Iterator[Problem]:
         yield Problem("Neither torch nor TensorFlow is installed.", "pip install torch")
     if versions.get("ray") and not is_from("ray", "2.3") and is_from("numpy", "1.24"):
         yield Problem("Ray before 2.3 uses aliases that numpy 1.24 has removed.", 'pip install "numpy<1.24"')
+    if versions.get("tensorflow") and not is_from("tensorflow", "2.23") and is_from("numpy", "2.6"):
+        yield Problem("TensorFlow up to 2.22 cannot be imported with numpy 2.6.", 'pip install "numpy<2.6"')
     uses_keras_2 = versions.get("tf-keras") and os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in (
         "1",
         "true",
