@@ -185,9 +185,10 @@ EXAMPLES = {
                 "multi_agent/custom_heuristic_policy",
                 "multi_agent/different_spaces_for_agents",
                 "multi_agent/shared_encoder_cartpole",
-                "multi_agent/two_step_game_with_grouped_agents",
             )
         ),
+        # One runner needs about 60 s for its batch, which is RLlib's timeout.
+        "multi_agent/two_step_game_with_grouped_agents.py --stop-iters=1 --num-env-runners=2 --num-agents=2",
     ),
 }
 
