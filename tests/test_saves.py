@@ -13,11 +13,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tree
 from hypothesis import given
 from hypothesis import strategies as st
 from ray import tune
 
 from safe_rllib import SafeRLlibError, safe_config
+from safe_rllib.core.patcher import intercept
 from safe_rllib.shims.state import _damage, _folder
 
 import lab
@@ -78,6 +80,28 @@ def test_save_that_is_killed_at_any_point_leaves_a_whole_checkpoint(build, tmp_p
             break
     assert outcomes == sorted(outcomes)
     assert min(outcomes.count(1), outcomes.count(2)) >= 2
+
+
+@lab.proves("atomic_saves")
+@pytest.mark.skipif(not ((2, 40) <= RAY < (2, 45) or (2, 48) <= RAY < (2, 53)), reason="has no such fault")
+def test_statistic_that_a_learner_thread_adds_to_is_saved():
+    from ray.rllib.utils.metrics.stats import Stats
+
+    def saved():
+        statistic = Stats(reduce="mean", window=10)
+        statistic.push(1.0)
+
+        def log_meanwhile(rebuild, _, args, kwargs):
+            statistic.values.append(2.0)
+            return rebuild(*args, **kwargs)
+
+        with intercept(tree, "unflatten_as", log_meanwhile):
+            return list(statistic.get_state()["values"])
+
+    with pytest.raises(ValueError, match="Could not pack"):
+        saved()
+    safe_config()
+    assert saved() == [1.0]
 
 
 @lab.proves("atomic_saves")

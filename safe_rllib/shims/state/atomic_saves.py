@@ -6,6 +6,7 @@ Cause: RLlib overwrites the files one by one, and reads every path as a URI.
 Upstream: https://github.com/ray-project/ray/blob/master/rllib/utils/checkpoints.py
 """
 
+import copy
 import functools
 import os
 import shutil
@@ -14,7 +15,7 @@ from typing import Any
 
 from safe_rllib.core import releases
 from safe_rllib.core.errors import CheckpointError
-from safe_rllib.core.patcher import Args, Kwargs, Original, intercept_shared, outermost_only
+from safe_rllib.core.patcher import Args, Kwargs, Original, View, intercept_shared, outermost_only
 from safe_rllib.core.shim import Shim, Target, for_algorithms
 from safe_rllib.shims.state import _damage, _journal
 from safe_rllib.shims.state._folder import MANIFEST, Folder, folder_of
@@ -78,6 +79,12 @@ def _with_absolute_path(wrapped: Original, _: Any, args: Args, kwargs: Kwargs) -
 _ALGORITHM = "ray.rllib.algorithms.algorithm:Algorithm"
 _CHECKPOINTS = "ray.rllib.utils.checkpoints"
 
+
+def _statistic(wrapped: Any, statistic: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A learner thread logs on during a save. RLlib fails if the values grow while it converts them."""
+    return wrapped.__func__(View(statistic, values=copy.copy(statistic.values)))
+
+
 SHIM = Shim(
     name="atomic_saves",
     summary="Keeps the previous checkpoint loadable when a save fails or is killed; takes relative paths.",
@@ -98,6 +105,10 @@ SHIM = Shim(
                 f"{_CHECKPOINTS}:Checkpointable.{name}", _with_absolute_path, ("filesystem",), since=(2, 38)
             )
             for name in ("save_to_path", "restore_from_path", "from_checkpoint")
+        ),
+        *(
+            Target("ray.rllib.utils.metrics.stats:Stats.get_state", _statistic, since=since, before=before)
+            for since, before in (((2, 40), (2, 45)), ((2, 48), (2, 53)))
         ),
     ),
 )
